@@ -3,4 +3,4 @@
 from jaxtrain import commands
 
 if __name__ == "__main__":
-    commands.main()
+    commands.run_process()

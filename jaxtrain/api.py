@@ -5,14 +5,20 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import jax
 from ml_collections import ConfigDict
 
 from jaxtrain import console
-from jaxtrain.cluster import job, launch
+from jaxtrain.backends.cuda import driver
+from jaxtrain.backends.cuda.targets import Target
+from jaxtrain.cluster import job, launch, preemption
 from jaxtrain.cluster.failure import FailureWatch
+from jaxtrain.errors import UsageError
 from jaxtrain.experiments.conduct import Experiment
 from jaxtrain.experiments.hooks import users_callbacks
+from jaxtrain.settings import with_global_batch
 from jaxtrain.tasks import create_task
+from jaxtrain.training import memory
 from jaxtrain.training.callbacks import Callback
 from jaxtrain.training.evaluate_only import evaluate_only
 
@@ -25,6 +31,8 @@ def train(
     overwrite: bool = False,
     allow_changes: bool = False,
     dry_run: bool = False,
+    target: str | None = None,
+    hlo: str | Path | None = None,
 ) -> dict[str, Any]:
     """Train to the end, from the last checkpoint in `workdir` if it has one.
 
@@ -38,6 +46,8 @@ def train(
         overwrite: Delete the run in `workdir` and start anew.
         allow_changes: Continue that run although settings that affect results differ.
         dry_run: Only check the config and the data, and return the steps, parameters and memory.
+        target: Make the dry run for GPUs that this machine need not have, such as `h100:8`.
+        hlo: A file to which the dry run writes the text of the compiled step.
 
     Returns:
         The content of `summary.json`, with the `last` and `best` validation metrics.
@@ -48,9 +58,10 @@ def train(
         DivergedError: The loss stopped being finite.
         StoppedError: A signal asked for a stop, and the run is saved.
     """
+    driver.skip_idle_plugin()
     job.join(launch.detect(os.environ))
     use = {"overwrite": overwrite, "allow_changes": allow_changes}
-    return train_in_job(config, workdir, dry_run, callbacks, **use)
+    return train_in_job(config, workdir, dry_run, callbacks, target=target, hlo=hlo, **use)
 
 
 def train_in_job(
@@ -58,15 +69,47 @@ def train_in_job(
     workdir: str | Path | None,
     dry_run: bool,
     callbacks: Sequence[Callback] = (),
+    *,
+    target: str | None = None,
+    hlo: str | Path | None = None,
     **use: bool,
 ) -> dict[str, Any]:
     """`train`, for a caller that has joined its job already."""
     if not job.is_primary():
         console.show_only_problems()
+    if (target or hlo) and not dry_run:
+        raise UsageError("--target and --hlo belong to a dry run. Add --dry_run.")
+    values = config.to_dict() if isinstance(config, ConfigDict) else config
+    gpus, file = _find_target(target) if target else None, _find_hlo(hlo) if hlo else None
     watch = FailureWatch()
-    with watch.watching():
-        task = create_task(config.to_dict() if isinstance(config, ConfigDict) else config)
-        if task.settings.evaluate_only:
-            return evaluate_only(task, users_callbacks(task.settings, callbacks), dry_run=dry_run)
-        experiment = Experiment(task, workdir, callbacks, **use)
-        return experiment.rehearse() if dry_run else experiment.conduct(watch)
+    with watch.watching(), preemption.listening(together=jax.process_count() > 1):
+        task = create_task(with_global_batch(values, gpus.count) if gpus else values)
+        settings, watch.stall_seconds = task.settings, task.settings.stall_timeout
+        with memory.explained(settings, jax.device_count()):
+            if settings.evaluate_only:
+                if gpus or file:
+                    raise UsageError("'evaluate_only' has no training step for --target or --hlo.")
+                return evaluate_only(task, users_callbacks(settings, callbacks), dry_run=dry_run)
+            experiment = Experiment(task, workdir, callbacks, **use)
+            return experiment.rehearse(gpus, file) if dry_run else experiment.conduct(watch)
+
+
+def _find_target(text: str) -> Target:
+    target = Target.parse(text)
+    if jax.process_count() > 1:
+        raise UsageError("--target describes the whole job. Run it in one process, without srun.")
+    target.hosts()  # a missing plugin is reported before the data are read
+    return target
+
+
+def _find_hlo(name: str | Path) -> Path:
+    """Checked before minutes of compiling. Only an earlier text of this kind is replaced."""
+    path = Path(name).expanduser()
+    is_special = path.exists() and not path.is_file()
+    if is_special or not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
+        raise UsageError(f"Cannot write '{path}'. Give --hlo a file in a folder that exists.")
+    if path.exists():
+        with path.open("rb") as file:
+            if file.read(9) not in (b"HloModule", b""):
+                raise UsageError(f"'{path}' holds something else. Give --hlo another file.")
+    return path

@@ -47,3 +47,15 @@ def abridge(items: Iterable[object], limit: int = 5) -> str:
     words = [str(item) for item in items]
     rest = f" and {len(words) - limit} more" if len(words) > limit else ""
     return ", ".join(words[:limit]) + rest
+
+
+def headline(error: BaseException) -> str:
+    """An exception's type and the first line of its message."""
+    return ": ".join([type(error).__name__, *str(error).strip().splitlines()[:1]])
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """XLA has no type for it, and words it differently on each kind of device."""
+    text = str(error).lower()
+    said = "out of memory" in text or ("resource_exhausted" in text and "alloc" in text)
+    return isinstance(error, MemoryError) or (said and not isinstance(error, ReportedError))

@@ -5,4 +5,4 @@ import sys
 from jaxtrain import commands
 
 if __name__ == "__main__":
-    commands.main(["train", *sys.argv[1:]])
+    commands.run_process(["train", *sys.argv[1:]])

@@ -5,6 +5,7 @@ A default never changes once released: stored runs rely on it for the keys that 
 
 import hashlib
 import json
+from collections.abc import Mapping
 from typing import Any, ClassVar, Literal, Self
 
 import pydantic
@@ -15,6 +16,14 @@ HELD_OUT = "held_out"
 """The split that a fold validates on."""
 
 FileFormat = Literal["npz", "mat"]
+
+
+def with_global_batch(values: Mapping[str, Any], devices: int) -> dict[str, Any]:
+    """A config whose `device_batch_size`, if it has a sound one, is multiplied out."""
+    size = values.get("device_batch_size")
+    if not isinstance(size, int | float) or size <= 0:
+        return dict(values)
+    return {**values, "batch_size": size * devices, "device_batch_size": None}
 
 
 class DataSettings(Options):
@@ -87,6 +96,9 @@ class Settings(Options):
     """For float32 products. `default` and `high` allow TF32 on GPUs; `highest` does not."""
     deterministic: Operational[bool] = False
     """Use only GPU kernels that repeat their results exactly. They are slower."""
+    kernels: Operational[Literal["fused", "plain", "interpreted"]] = "fused"
+    """`fused` trains with fused attention and norms on NVIDIA GPUs, and `plain` turns them off.
+    `interpreted` runs them slowly on any device, to test them."""
     sharding: Operational[Literal["data", "fsdp"]] = "data"
     """`data` copies the state to each device; `fsdp` divides it among them."""
     fsdp_devices: Operational[Size | None] = None
@@ -137,6 +149,9 @@ class Settings(Options):
     """The wandb project."""
     peak_tflops: Operational[Positive | None] = None
     """One device's peak rate, for an accelerator that the built-in table lacks."""
+    stall_timeout: Operational[Count] = 1800
+    """Seconds for which a job of several processes may stand still before it fails. 0 waits for
+    ever."""
     evaluate_only: bool = False
     """Validate the weights of `init_from` once, in place of training. Nothing is written."""
     debug: bool = False
@@ -182,12 +197,11 @@ class Settings(Options):
     @classmethod
     def _count_devices(cls, values: Any) -> Any:
         """Only the product is kept, so that a stored run means the same on any devices."""
-        size = values.get("device_batch_size") if isinstance(values, dict) else None
-        if not isinstance(size, int | float) or size <= 0:
+        if not isinstance(values, dict) or not values.get("device_batch_size"):
             return values
         import jax  # not at the top: data workers import this module
 
-        return values | {"batch_size": size * jax.device_count(), "device_batch_size": None}
+        return with_global_batch(values, jax.device_count())
 
     @pydantic.model_validator(mode="before")
     @classmethod

@@ -9,7 +9,9 @@ import argparse
 import json
 from typing import Any
 
-from parity.speed.cases import CASES
+from jaxtrain.backends.cuda import driver
+from jaxtrain.errors import UsageError
+from parity.speed.cases import CASES, ONLY_BY_NAME
 from parity.speed.comparison import compare
 
 
@@ -39,7 +41,7 @@ def describe(result: dict[str, Any]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     add = parser.add_argument
-    add("cases", nargs="*", metavar="CASE", help=f"any of: {', '.join(CASES)}; default: all")
+    add("cases", nargs="*", metavar="CASE", help=f"any of: {', '.join(CASES)}")
     add("--json", action="store_true", help="print a JSON line for each case")
     add("--profile", action="store_true", help="list jaxtrain's costliest operations")
     add("--rounds", type=int, default=7, help="timed turns of each side; default: 7")
@@ -49,9 +51,13 @@ def main() -> None:
         parser.error(f"unknown case '{unknown[0]}'. Choose from: {', '.join(CASES)}.")
     if arguments.rounds < 1:
         parser.error("--rounds must be at least 1.")
+    driver.skip_idle_plugin()
     options = {"profile": arguments.profile, "torch_compile": not arguments.no_compile}
-    for case in arguments.cases or CASES:
-        result = compare(case, arguments.rounds, **options)
+    for case in arguments.cases or [case for case in CASES if case not in ONLY_BY_NAME]:
+        try:
+            result = compare(case, arguments.rounds, **options)
+        except UsageError as error:
+            parser.exit(error.exit_status, f"error: {error}\n")
         print(json.dumps(result) if arguments.json else describe(result), flush=True)
 
 

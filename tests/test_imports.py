@@ -10,7 +10,7 @@ from tests.conftest import ROOT
 ROWS = [
     ["errors"],
     ["console", "files", "plugins", "schema"],
-    ["cpu"],
+    ["backends"],
     ["settings", "layers"],
     ["cluster", "interop.mapping", "interop.unpickling"],
     ["interop.state_dict", "interop.optimizer_state"],

@@ -2,7 +2,8 @@
 
 Left alone, the others would wait in a collective for ever, and the failed one for five minutes in
 JAX's shutdown. So the cause goes into the job's store, where a thread of each process watches for
-it. That thread ends the process, since a collective cannot be interrupted.
+it. That thread ends the process, since a collective cannot be interrupted. It also notices
+when the job stands still, since JAX's heartbeat goes on in a process that is stuck.
 """
 
 import json
@@ -17,11 +18,13 @@ from contextlib import contextmanager, suppress
 import jax
 
 from jaxtrain.cluster import job
+from jaxtrain.cluster.preemption import Cancelled
 from jaxtrain.console import log
-from jaxtrain.errors import ReportedError, StoppedError
+from jaxtrain.errors import ReportedError, StoppedError, abridge
 
 _CAUSE = "jaxtrain/failure"
 _LEFT = "jaxtrain/left/"
+_PROGRESS = "jaxtrain/progress/"
 _GRACE_SECONDS = 5  # to close files and to finish a save
 
 
@@ -33,6 +36,10 @@ class FailureWatch:
         self._finished, self._unwound = threading.Event(), threading.Event()
         self._announced = self._told = False
         self._telling = threading.Lock()
+        self.stall_seconds = 0
+        """How long the job may stand still. 0 is for ever."""
+        self.is_training = False
+        """Before that, all processes may be slow alike, as when each lists a large data set."""
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -40,6 +47,7 @@ class FailureWatch:
         if not self._is_active:
             yield
             return
+        job.hostnames()  # now, while all can still answer
         watcher = threading.Thread(target=self._watch, name="failure-watch", daemon=True)
         watcher.start()
         try:
@@ -59,7 +67,7 @@ class FailureWatch:
         """Tell the others of an exception now, since cleaning up may have to wait for them."""
         try:
             yield
-        except StoppedError:  # all stop at the same step, by agreement
+        except (StoppedError, Cancelled):  # all stop at the same step, by agreement
             raise
         except BaseException as error:
             if self._is_active and not self._announced:
@@ -71,12 +79,34 @@ class FailureWatch:
             raise
 
     def _watch(self) -> None:
+        progress, since = None, time.monotonic()
         while not (cause := _read(_CAUSE)):
             if self._finished.wait(0.5):
                 return
+            if progress != job.progress:
+                progress, since = job.progress, time.monotonic()
+                with suppress(jax.errors.JaxRuntimeError):
+                    key = f"{_PROGRESS}{jax.process_index()}"
+                    job.store().key_value_set(key, str(progress), allow_overwrite=True)
+            elif 0 < self.stall_seconds < time.monotonic() - since:
+                self._report_stall()
+                since = time.monotonic()
         status = self._tell(cause)
         self._unwound.wait(_GRACE_SECONDS)
         _leave(status)
+
+    def _report_stall(self) -> None:
+        counts = [int(_read(f"{_PROGRESS}{index}") or 0) for index in range(jax.process_count())]
+        hosts = job.hostnames()
+        behind = [f"process {i} on {hosts[i]}" for i, n in enumerate(counts) if n < max(counts)]
+        if behind or self.is_training:
+            finding = f"is waiting for {abridge(behind)}" if behind else "is stuck in every process"
+            message = (
+                f"The job has stood still for {self.stall_seconds} s, and {finding}. Check the "
+                "storage, the GPUs and the network there. The same command resumes from the last "
+                "checkpoint. If the wait was expected, raise 'stall_timeout'."
+            )
+            _announce(ReportedError(message))
 
     def _tell(self, cause: str) -> int:
         """Log the job's cause once, from whichever thread comes first. Gives its exit status."""

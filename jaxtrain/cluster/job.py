@@ -7,20 +7,25 @@ import os
 import socket
 import sys
 import threading
+from collections.abc import Iterable
 from typing import Any, TypeVar
 
 import jax
 from jax._src import distributed  # the key-value store has no public name; Orbax does the same
 
+from jaxtrain.backends.cuda import driver
+from jaxtrain.cluster import gpus
 from jaxtrain.cluster.launch import Launch
 from jaxtrain.errors import UsageError
 
 T = TypeVar("T")
 
 _SILENCE_SECONDS = 30  # after which a process counts as dead
-_EXCHANGE_SECONDS = 3600  # a peer that is alive may be listing a large data set
+_EXCHANGE_SECONDS = 7 * 24 * 3600  # `FailureWatch` notices a peer that is stuck
 
 _exchanges = itertools.count()
+progress = 0
+"""How many of the job's common steps this process has begun, of any kind."""
 
 
 def join(launch: Launch) -> None:
@@ -28,15 +33,15 @@ def join(launch: Launch) -> None:
     if jax.distributed.is_initialized():
         return
     if launch.num_processes == 1:
-        if launch.local_device_ids:  # as `initialize` would
-            for option in ("jax_cuda_visible_devices", "jax_rocm_visible_devices"):
-                jax.config.update(option, ",".join(map(str, launch.local_device_ids)))
+        if launch.local_device_ids:
+            _take_gpus(launch.local_device_ids)
         return
     assert launch.coordinator
     host, _, port = launch.coordinator.rpartition(":")
-    is_local = host in ("localhost", "127.0.0.1")
+    # Process 0 may be told "localhost" while the other hosts are told its name.
+    is_local, is_private = launch.is_loopback, launch.is_loopback and launch.one_host
     if launch.process_id == 0:
-        _check_port("127.0.0.1" if is_local else "", int(port))
+        _check_port("127.0.0.1" if is_private else "", int(port))
     _bypass_proxy("127.0.0.1" if is_local else host)
 
     def give_up() -> None:
@@ -44,7 +49,7 @@ def join(launch: Launch) -> None:
             f"error: Process {launch.process_id} waited {launch.startup_timeout} s at "
             f"{launch.coordinator}, and not all {launch.num_processes} processes from "
             f"{launch.launcher} arrived. Check that each one started and can reach that address, "
-            "or raise --startup_timeout.",
+            "or raise --startup_timeout." + " No other host can reach loopback." * is_local,
             file=sys.stderr,
             flush=True,
         )
@@ -62,10 +67,29 @@ def join(launch: Launch) -> None:
             cluster_detection_method="deactivate",
             initialization_timeout=launch.startup_timeout + 30,
             heartbeat_timeout_seconds=_SILENCE_SECONDS,
-            coordinator_bind_address=f"127.0.0.1:{port}" if is_local else None,
+            coordinator_bind_address=f"127.0.0.1:{port}" if is_private else None,
         )
     finally:
         timer.cancel()
+
+    visible = driver.usable_gpus()
+    if chosen := launch.local_device_ids:
+        visible = [gpu for index, gpu in enumerate(visible) if index in chosen]
+    share = gpus.divide(_gather(visible, launch.process_id, launch.num_processes))[
+        launch.process_id
+    ]
+    if share:
+        _take_gpus([sorted(chosen)[index] for index in share] if chosen else share)
+
+
+def _take_gpus(numbers: Iterable[int]) -> None:
+    for option in ("jax_cuda_visible_devices", "jax_rocm_visible_devices"):
+        jax.config.update(option, ",".join(map(str, numbers)))
+
+
+def leave() -> None:
+    """Wait for the others and disconnect, which JAX otherwise does as Python exits."""
+    jax.distributed.shutdown()
 
 
 def store() -> Any:
@@ -79,13 +103,29 @@ def is_primary() -> bool:
 
 def exchange(value: T) -> list[T]:
     """Every process's `value`, as JSON carries it. All must call this, in the same order."""
-    if jax.process_count() == 1:
+    advance()
+    return _gather(value, jax.process_index(), jax.process_count())
+
+
+def everywhere(flag: bool) -> bool:
+    """Whether all processes have the flag. It is for waiting, and so counts as no progress."""
+    return all(_gather(flag, jax.process_index(), jax.process_count()))
+
+
+def advance() -> None:
+    """Call it where all processes do, before work in which they may wait for each other."""
+    global progress
+    progress += 1
+
+
+def _gather(value: T, process: int, count: int) -> list[T]:
+    if count == 1:
         return [value]
     prefix = f"jaxtrain/exchange/{next(_exchanges)}"
-    store().key_value_set(f"{prefix}/{jax.process_index()}", json.dumps(value, default=float))
+    store().key_value_set(f"{prefix}/{process}", json.dumps(value, default=float))
     return [
         json.loads(store().blocking_key_value_get(f"{prefix}/{index}", _EXCHANGE_SECONDS * 1000))
-        for index in range(jax.process_count())
+        for index in range(count)
     ]
 
 

@@ -8,7 +8,6 @@ import re
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from jaxtrain.errors import UsageError
 
@@ -22,9 +21,15 @@ class Launch:
     coordinator: str | None = None
     """HOST:PORT of process 0."""
     local_device_ids: tuple[int, ...] | None = None
-    """The GPUs of this process. None means all that it sees."""
+    """The GPUs of this process. None means its share of those that it sees."""
+    one_host: bool = False
+    """No process is on another host, so process 0 need only listen on loopback."""
     startup_timeout: int = 120
     launcher: str = "flags"
+
+    @property
+    def is_loopback(self) -> bool:
+        return (self.coordinator or "").rpartition(":")[0] in ("localhost", "127.0.0.1")
 
 
 def detect(environment: Environment, **flags: object) -> Launch:
@@ -36,6 +41,8 @@ def detect(environment: Environment, **flags: object) -> Launch:
     # The innermost launcher first: torchrun and mpirun are often started by Slurm.
     found = None if explicit else _torchrun(environment) or _mpi(environment) or _slurm(environment)
     launch = replace(found or Launch(), **given)  # type: ignore[arg-type]
+    if "coordinator" in given:  # it says where process 0 listens, and is taken at its word
+        launch = replace(launch, one_host=launch.is_loopback)
 
     if not 0 <= launch.process_id < launch.num_processes:
         raise UsageError(
@@ -59,27 +66,23 @@ def _torchrun(env: Environment) -> Launch | None:
         return None
     # torchrun itself listens on MASTER_PORT.
     port = _number(env, "MASTER_PORT", 29500) + ("TORCHELASTIC_RUN_ID" in env)
-    devices = None
-    if "LOCAL_RANK" in env:
-        tasks = _number(env, "LOCAL_WORLD_SIZE", 0) or None
-        devices = _gpus_of_task(env, _number(env, "LOCAL_RANK"), tasks)
     address = f"{env['MASTER_ADDR']}:{port}" if "MASTER_ADDR" in env else None
     size, rank = _number(env, "WORLD_SIZE"), _number(env, "RANK")
-    return Launch(size, rank, address, devices, launcher="RANK and WORLD_SIZE")
+    one_host = _number(env, "LOCAL_WORLD_SIZE", 0) == size
+    return Launch(size, rank, address, one_host=one_host, launcher="RANK and WORLD_SIZE")
 
 
 def _mpi(env: Environment) -> Launch | None:
     if "OMPI_COMM_WORLD_SIZE" not in env:
         return None
     size, rank = _number(env, "OMPI_COMM_WORLD_SIZE"), _number(env, "OMPI_COMM_WORLD_RANK")
-    tasks = _number(env, "OMPI_COMM_WORLD_LOCAL_SIZE", 0) or None
+    tasks = _number(env, "OMPI_COMM_WORLD_LOCAL_SIZE", 0)
     # Open MPI 4 tells where mpirun runs, which is normally where rank 0 does. Version 5 does not.
     uri = env.get("OMPI_MCA_orte_hnp_uri", "")
     mpirun = re.search(r"tcp://([^,:]+)", uri)
     host = "127.0.0.1" if tasks == size else mpirun and mpirun[1]
     address = _address(env, host, job=env.get("PMIX_NAMESPACE", uri))
-    devices = _gpus_of_task(env, _number(env, "OMPI_COMM_WORLD_LOCAL_RANK", 0), tasks)
-    return Launch(size, rank, address, devices, launcher="Open MPI")
+    return Launch(size, rank, address, one_host=tasks == size, launcher="Open MPI")
 
 
 def _slurm(env: Environment) -> Launch | None:
@@ -89,39 +92,12 @@ def _slurm(env: Environment) -> Launch | None:
         return None
     size = _number(env, "SLURM_STEP_NUM_TASKS", 0) or _number(env, "SLURM_NTASKS", 1)
     nodes = _number(env, "SLURM_STEP_NUM_NODES", 0)
-    # "4(x2),3" stands for 4, 4, 3.
-    runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", env.get("SLURM_STEP_TASKS_PER_NODE", ""))
-    per_node = [int(tasks) for tasks, repeats in runs for _ in range(int(repeats or 1))]
-    tasks = per_node[_number(env, "SLURM_NODEID", 0)] if per_node else size // (nodes or 1)
     # "gpu[03-05,09],login" starts with gpu03.
     first = re.sub(r"\[(\d+)[^\]]*\]", r"\1", env["SLURM_STEP_NODELIST"]).split(",")[0]
     job = f"{env.get('SLURM_JOB_ID')}.{env.get('SLURM_STEP_ID')}"
     address = _address(env, "127.0.0.1" if nodes == 1 else first, job)
-    is_bound = visible_gpus(env) <= _gpus_asked_per_task(env)  # not so under --gpu-bind=none
-    devices = None if is_bound else _gpus_of_task(env, _number(env, "SLURM_LOCALID", 0), tasks)
-    return Launch(size, _number(env, "SLURM_PROCID"), address, devices, launcher="Slurm")
-
-
-def _gpus_asked_per_task(env: Environment) -> int:
-    """From `--gpu-bind=per_task:2`, or else from `--gpus-per-task=volta:3,kepler:1`."""
-    counts = re.findall(r"per_task:(\d+)", env.get("SLURM_GPU_BIND", ""))
-    counts = counts or re.findall(r"(?:^|:)(\d+)(?=,|$)", env.get("SLURM_GPUS_PER_TASK", ""))
-    return sum(map(int, counts))
-
-
-def visible_gpus(env: Environment) -> int:
-    if "CUDA_VISIBLE_DEVICES" in env:
-        return sum(name not in ("", "-1") for name in env["CUDA_VISIBLE_DEVICES"].split(","))
-    return len(list(Path("/dev").glob("nvidia[0-9]*")))
-
-
-def _gpus_of_task(env: Environment, index: int, tasks: int | None) -> tuple[int, ...] | None:
-    """An even share of the host's GPUs for one of its `tasks`, or one GPU if that is unknown."""
-    gpus = visible_gpus(env)
-    if tasks == 1 or gpus <= 1 or gpus < (tasks or 0):  # alone, or shown only its own
-        return None
-    share = gpus // tasks if tasks else 1
-    return tuple(range(index * share, (index + 1) * share))
+    one_host = nodes == 1 or env["SLURM_STEP_NODELIST"] == first
+    return Launch(size, _number(env, "SLURM_PROCID"), address, one_host=one_host, launcher="Slurm")
 
 
 def _address(env: Environment, host: str | None, job: str) -> str | None:

@@ -1,51 +1,133 @@
-"""Turning a signal to any one process into a step at which all stop."""
+"""Turning a signal to any one process into a point at which all stop.
+
+SIGTERM and SIGUSR1 ask for a stop, and so does Ctrl-C while there is work to save.
+"""
 
 import itertools
 import os
 import signal
 import threading
 from collections.abc import Callable, Iterator
+from concurrent import futures
 from contextlib import contextmanager
+from dataclasses import dataclass
 from types import FrameType
+from typing import TypeVar
 
-import jax
-from jax.experimental import multihost_utils
+from jaxtrain.errors import StoppedError
+
+T = TypeVar("T")
 
 # JAX stops at the call numbered one above the highest so far. Were the calls numbered by step, a
 # signal during start-up would choose step 1, which a resumed run never reaches.
 _calls = itertools.count(1)
 
 
+class Cancelled(BaseException):
+    """Unwinds work that a stop abandons. No `except Exception` on the way may swallow it."""
+
+
+@dataclass
+class _State:
+    """Signals belong to the process, so there is one."""
+
+    together: bool = False
+    requested: bool = False
+    has_unsaved_work: bool = False
+    is_cancellable: bool = False
+
+
+_state = _State()
+
+
 @contextmanager
-def stop_requests() -> Iterator[Callable[[], bool]]:
-    """Gives `should_stop()`, which must be called at every step.
-
-    SIGTERM, SIGUSR1 and Ctrl-C ask for a stop. A second Ctrl-C interrupts at once.
-    """
-    together = jax.process_count() > 1
-    requested = False
-
-    def request(number: int, frame: FrameType | None) -> None:
-        nonlocal requested
-        requested = True
-        if number == signal.SIGINT:
-            signal.signal(signal.SIGINT, signal.default_int_handler)
-            os.write(2, b"\nSaving before the stop. Press Ctrl-C again to stop without.\n")
-        if together:
-            signal.raise_signal(signal.SIGTERM)
-
-    def should_stop() -> bool:
-        return (
-            multihost_utils.reached_preemption_sync_point(next(_calls)) if together else requested
-        )
-
-    # In a job, SIGTERM belongs to JAX, which then agrees on a step with the other processes.
-    numbers = [signal.SIGINT, signal.SIGUSR1, *([] if together else [signal.SIGTERM])]
-    if threading.current_thread() is not threading.main_thread():
-        numbers = []  # Python lets no other thread handle signals
-    before = {number: signal.signal(number, request) for number in numbers}
+def listening(*, together: bool) -> Iterator[None]:
+    """Around a job. Outside `unsaved_work`, a request ends a single process at once."""
+    _state.together, _state.requested = together, False
+    # In a job, SIGTERM belongs to JAX, which then agrees on a point with the other processes.
     try:
-        yield should_stop
+        with _handling(signal.SIGUSR1, *([] if together else [signal.SIGTERM])):
+            yield
+    except Cancelled:
+        raise _nothing_to_save() from None
+
+
+@contextmanager
+def unsaved_work() -> Iterator[None]:
+    """In here a request waits for `should_stop`. Only a second Ctrl-C interrupts at once."""
+    _state.has_unsaved_work = True
+    try:
+        with _handling(signal.SIGINT):
+            yield
+    finally:
+        _state.has_unsaved_work = False
+
+
+def should_stop() -> bool:
+    """All processes must ask equally often, and all get the same answers."""
+    if _state.together and not _state.requested:
+        from jax.experimental import multihost_utils  # signals are handled before JAX is loaded
+
+        _state.requested = multihost_utils.reached_preemption_sync_point(next(_calls))
+    return _state.requested
+
+
+@contextmanager
+def cancellable() -> Iterator[None]:
+    """In here `cancel_if_stopping` takes effect. The caller must catch `Cancelled`."""
+    _state.is_cancellable = True
+    try:
+        yield
+    finally:
+        _state.is_cancellable = False
+
+
+def cancel_if_stopping() -> None:
+    if _state.is_cancellable and should_stop():
+        raise Cancelled
+
+
+def stoppable(work: Callable[[], T], everywhere: Callable[[bool], bool]) -> T:
+    """`work()`, which may take minutes in C++, unless a stop comes first.
+
+    `everywhere(flag)` tells whether all processes have the flag, and so keeps them in step. The
+    work has a thread of its own, which Python waits for at exit: taking XLA down under a running
+    compilation would crash.
+    """
+    pool = futures.ThreadPoolExecutor(1)
+    result = pool.submit(work)
+    pool.shutdown(wait=False)
+    while not everywhere(bool(futures.wait([result], timeout=0.5).done)):
+        if should_stop():
+            raise _nothing_to_save()
+        if result.done():
+            threading.Event().wait(0.5)
+    return result.result()
+
+
+def _nothing_to_save() -> StoppedError:
+    return StoppedError("Stopped on request, with nothing new to save. The same command resumes.")
+
+
+def _request(number: int, frame: FrameType | None) -> None:
+    if number == signal.SIGINT:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        os.write(2, b"\nSaving before the stop. Press Ctrl-C again to stop without.\n")
+    if _state.together:
+        signal.raise_signal(signal.SIGTERM)
+        return
+    is_first, _state.requested = not _state.requested, True
+    if is_first and not _state.has_unsaved_work:
+        raise Cancelled
+
+
+@contextmanager
+def _handling(*numbers: signal.Signals) -> Iterator[None]:
+    if threading.current_thread() is not threading.main_thread():
+        numbers = ()  # Python lets no other thread handle signals
+    before = {number: signal.signal(number, _request) for number in numbers}
+    try:
+        yield
     finally:
         for number, handler in before.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)

@@ -6,13 +6,16 @@ imports JAX inside `run`, so that `--help` answers at once.
 
 import argparse
 import importlib
+import os
 import sys
 from collections.abc import Sequence
 
 from jaxtrain import __version__
+from jaxtrain.backends.cuda import driver
 from jaxtrain.commands.arguments import Parser, read_overrides
-from jaxtrain.errors import ReportedError, StoppedError, UsageError
+from jaxtrain.errors import ReportedError, StoppedError, UsageError, headline, is_out_of_memory
 
+_INTERRUPTED = 130
 _MODULES = {
     "train": "train",
     "evaluate": "evaluate",
@@ -27,16 +30,38 @@ _MODULES = {
 }
 
 
+def run_process(argv: Sequence[str] | None = None) -> None:
+    """`main`, for a process that does nothing else."""
+    try:
+        main(argv)
+    except SystemExit as end:
+        if end.code not in (StoppedError.exit_status, _INTERRUPTED):
+            raise
+        # Our files are closed. XLA may still be compiling, and Python's own exit would either
+        # wait minutes for that or crash under it.
+        if job := sys.modules.get("jaxtrain.cluster.job"):
+            job.leave()
+        sys.stdout.flush()
+        os._exit(end.code)
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     try:
         arguments = parse(sys.argv[1:] if argv is None else argv)
+        driver.skip_idle_plugin()
         arguments.run(arguments)
     except ReportedError as error:
         print(error if isinstance(error, StoppedError) else f"error: {error}", file=sys.stderr)
         sys.exit(error.exit_status)
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
-        sys.exit(130)
+        sys.exit(_INTERRUPTED)
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        remedy = "Use smaller batches or tiles (see --help), or a device that nothing else uses."
+        print(f"error: Out of memory ({headline(error)}). {remedy}", file=sys.stderr)
+        sys.exit(UsageError.exit_status)
 
 
 def parse(argv: Sequence[str]) -> argparse.Namespace:

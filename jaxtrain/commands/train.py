@@ -4,13 +4,17 @@ examples:
   python -m jaxtrain.main --config=configs/topomoe.py
   python -m jaxtrain.main --config=configs/topomoe.py --workdir=runs/soft \\
       --config.model.name=softmoe --config.optimizer.lr=1e-3 --config.epochs=5
+  python -m jaxtrain.main --config=configs/topomoe.py --dry_run --target=h100:8
   srun python -m jaxtrain.main --config=configs/topomoe.py:imagenet1k \\
       --config.data.source=/data/imagenet --config.sharding=fsdp
 """
 
 import argparse
+import json
 import os
 
+from jaxtrain.backends.cuda import driver
+from jaxtrain.cluster import preemption
 from jaxtrain.cluster.launch import Launch, detect
 from jaxtrain.commands.arguments import add_config
 
@@ -22,6 +26,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--dry_run",
         action="store_true",
         help="check the config and the data, and print the steps, parameters and memory",
+    )
+    parser.add_argument(
+        "--target",
+        metavar="GPU[:N]",
+        help="make the dry run for N GPUs that this machine need not have: a100, h100 or h200",
+    )
+    parser.add_argument(
+        "--hlo", metavar="FILE", help="in a dry run, write the compiled step's text to this file"
     )
     used = parser.add_argument_group("in a used folder").add_mutually_exclusive_group()
     used.add_argument("--overwrite", action="store_true", help="delete its run and start anew")
@@ -58,19 +70,27 @@ def run(arguments: argparse.Namespace) -> None:
         local_device_ids=arguments.local_device_ids,
         startup_timeout=arguments.startup_timeout,
     )
+    if arguments.target:
+        driver.keep_to_cpu()  # a plan takes no real GPU from others
 
-    from jaxtrain import load_config
-    from jaxtrain.api import train_in_job
-    from jaxtrain.cluster import job
-    from jaxtrain.cpu import heap
+    # Loading takes seconds, in which a signal must not kill a job that could be requeued.
+    with preemption.listening(together=False):
+        from jaxtrain import load_config
+        from jaxtrain.api import train_in_job
+        from jaxtrain.backends.cpu import heap
+        from jaxtrain.cluster import job
 
-    heap.keep_freed_memory()
-    config = load_config(arguments.config, arguments.overrides)
+        heap.keep_freed_memory()
+        config = load_config(arguments.config, arguments.overrides)
     job.join(launch)
-    train_in_job(
+    summary = train_in_job(
         config,
         arguments.workdir,
         arguments.dry_run,
+        target=arguments.target,
+        hlo=arguments.hlo,
         overwrite=arguments.overwrite,
         allow_changes=arguments.allow_changes,
     )
+    if arguments.target:
+        print(json.dumps(summary))

@@ -3,8 +3,9 @@
 import multiprocessing
 import os
 import signal
-import sys
 import threading
+
+from jaxtrain.backends.cuda.driver import keep_to_cpu
 
 
 def follow_parent(index: int, count: int) -> None:
@@ -13,9 +14,7 @@ def follow_parent(index: int, count: int) -> None:
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1):
         signal.signal(number, signal.SIG_IGN)
     # A source that computes with JAX would otherwise reserve most of each GPU's memory.
-    os.environ["JAX_PLATFORMS"] = "cpu"
-    if jax := sys.modules.get("jax"):
-        jax.config.update("jax_platforms", "cpu")
+    keep_to_cpu()
 
     def watch() -> None:
         if parent := multiprocessing.parent_process():

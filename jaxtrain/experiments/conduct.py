@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 
+from jaxtrain.backends.cuda.targets import Target
 from jaxtrain.cluster import job
 from jaxtrain.cluster.failure import FailureWatch
 from jaxtrain.console import log, logging_to
@@ -39,16 +40,16 @@ class Experiment:
         self._use = {"overwrite": overwrite, "allow_changes": allow_changes}
         self._kind, self._count = tally.members_of(self.settings.to_json())
 
-    def rehearse(self) -> dict[str, Any]:
+    def rehearse(self, target: Target | None, hlo: Path | None) -> dict[str, Any]:
         """The dry run. Of several members, it is that of the first."""
         self.folder.check(self.settings, **self._use)
         if not self._count:
             callbacks = assemble(self.task, self.folder, self._callbacks)
-            return overview.dry_run(self.task, self.folder, callbacks)
+            return overview.dry_run(self.task, self.folder, callbacks, target, hlo)
         if self._kind == "fold":
             self._cut()
         log.info(f"The first of {self._count} {self._kind}s:")
-        return self._member(1).rehearse() | {f"{self._kind}s": self._count}
+        return self._member(1).rehearse(target, hlo) | {f"{self._kind}s": self._count}
 
     def conduct(
         self, watch: FailureWatch, on_begin: Callable[[Path], None] = lambda _: None

@@ -5,10 +5,10 @@ from typing import ClassVar
 import jax.numpy as jnp
 from einops import rearrange
 from flax import nnx
-from flax.nnx.nn.dtypes import promote_dtype
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
+from jaxtrain.layers.precision import autocast
 from jaxtrain.layers.standard import fan_in_uniform
 
 
@@ -24,14 +24,15 @@ class PatchProjection(nnx.Module):
         self.dtype: DTypeLike | None = None
 
     def __call__(self, images: Float[Array, "batch h w c"]) -> Float[Array, "batch rows cols dim"]:
-        x, kernel, bias = promote_dtype(
-            (images, self.kernel[...], self.bias[...]), dtype=self.dtype
-        )
-        patch, *_, dim = kernel.shape
-        rows, cols = x.shape[1] // patch, x.shape[2] // patch
-        x = x[:, : rows * patch, : cols * patch]  # a convolution drops the remainder too
-        x = rearrange(x, "b (h p) (w q) c -> b h w (p q c)", p=patch, q=patch)
-        return jnp.dot(x, kernel.reshape(-1, dim)) + bias
+        return autocast(_project, images, self.kernel[...], self.bias[...], dtype=self.dtype)
+
+
+def _project(x: Array, kernel: Array, bias: Array) -> Array:
+    patch, *_, dim = kernel.shape
+    rows, cols = x.shape[1] // patch, x.shape[2] // patch
+    x = x[:, : rows * patch, : cols * patch]  # a convolution drops the remainder too
+    x = rearrange(x, "b (h p) (w q) c -> b h w (p q c)", p=patch, q=patch)
+    return jnp.dot(x, kernel.reshape(-1, dim)) + bias
 
 
 class PatchEmbed(nnx.Module):

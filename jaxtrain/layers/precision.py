@@ -1,7 +1,14 @@
 """Mixed precision in the manner of PyTorch's autocast."""
 
+from collections.abc import Callable
+from typing import Any
+
 from flax import nnx
+from flax.nnx.nn.dtypes import promote_dtype
+from jax import Array
 from jax.typing import DTypeLike
+
+from jaxtrain.layers.locality import on_each_device
 
 _NORMS = (nnx.BatchNorm, nnx.GroupNorm, nnx.InstanceNorm, nnx.LayerNorm, nnx.RMSNorm)
 
@@ -15,3 +22,37 @@ def set_compute_dtype(model: nnx.Module, dtype: DTypeLike) -> None:
     for _, module in nnx.iter_modules(model):
         if hasattr(module, "dtype") and not isinstance(module, _NORMS):
             module.dtype = dtype
+
+
+def autocast(
+    function: Callable[..., Array], x: Array, *weights: Array | None, dtype: DTypeLike | None
+) -> Array:
+    """`function(x, *weights)` in `dtype`, for a function that treats each example by itself.
+
+    Each device casts the weights itself, so their gradients are summed in float32.
+    """
+    return on_each_device(
+        lambda *arrays: function(*promote_dtype(arrays, dtype=dtype)), x, *weights
+    )
+
+
+def localize_layers(model: nnx.Module) -> None:
+    """Make Flax's own layers run `on_each_device`, as `autocast` makes ours."""
+    for _, module in nnx.iter_modules(model):
+        module.__class__ = _LOCAL_LAYERS.get(type(module), type(module))
+
+
+def _local(layer: Any) -> type:
+    class Local(layer):
+        def __call__(self, inputs: Array, **options: Any) -> Array:
+            if options or inputs.ndim < self.kernel.ndim:  # it has no batch axis
+                return layer.__call__(self, inputs, **options)
+            graph, weights = nnx.split(self)
+            return on_each_device(
+                lambda x, weights: layer.__call__(nnx.merge(graph, weights), x), inputs, weights
+            )
+
+    return Local
+
+
+_LOCAL_LAYERS = {layer: _local(layer) for layer in (nnx.Linear, nnx.Conv, nnx.ConvTranspose)}

@@ -25,6 +25,10 @@ class Probe:
         """What was recorded of one kind, by the name of the layer."""
         return self.found[kind]
 
+    def __contains__(self, kind: str) -> bool:
+        """Whether that kind was asked for."""
+        return kind in self.found
+
     def at(self, name: str) -> Self:
         """The probe to hand to the submodule called `name`."""
         child = copy.copy(self)

@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 from einops import rearrange
 from flax import nnx
-from flax.nnx.nn.dtypes import promote_dtype
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
+from jaxtrain.layers.precision import autocast
 from jaxtrain.layers.standard import fan_in_uniform, unit
 
 _FIRST_ITERATIONS = 15
@@ -51,7 +51,10 @@ class SpectralConv(nnx.Module):
             self.weight_u[...], self.weight_v[...] = vectors
         u, v = jax.lax.stop_gradient((self.weight_u[...], self.weight_v[...]))
         sigma = _dot(_dot(v, matrix), u)
-        x, kernel = promote_dtype((x, self.kernel[...] / sigma), dtype=self.dtype)
+        bias = None if self.bias is None else self.bias[...]
+        return autocast(self._convolve, x, self.kernel[...] / sigma, bias, dtype=self.dtype)
+
+    def _convolve(self, x: Array, kernel: Array, bias: Array | None) -> Array:
         y = jax.lax.conv_general_dilated(
             x,
             kernel,
@@ -59,7 +62,7 @@ class SpectralConv(nnx.Module):
             padding=[(self.padding, self.padding)] * 2,
             dimension_numbers=("NHWC", "HWIO", "NHWC"),
         )
-        return y if self.bias is None else y + self.bias[...].astype(y.dtype)
+        return y if bias is None else y + bias
 
 
 @jax.jit

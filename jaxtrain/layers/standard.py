@@ -82,36 +82,6 @@ def conv(
     )
 
 
-def _standardize(x: Array, eps: float) -> tuple[Array, Array]:
-    """Along the last axis: (x − mean) / deviation, and 1 / deviation."""
-    centred = x - x.mean(-1, keepdims=True)  # E[x²] − E[x]² cancels badly when the mean is large
-    inverse = jax.lax.rsqrt((centred * centred).mean(-1, keepdims=True) + eps)
-    return centred * inverse, inverse
-
-
-@partial(jax.custom_jvp, nondiff_argnums=(1,))
-def _standardized(x: Array, eps: float) -> Array:
-    return _standardize(x, eps)[0]
-
-
-@_standardized.defjvp
-def _in_closed_form(eps: float, x: tuple[Array], change: tuple[Array]) -> tuple[Array, Array]:
-    """So the backward pass keeps one full-size array, and reads it twice."""
-    (y, inverse), (dx,) = _standardize(*x, eps), change
-    return y, inverse * (dx - dx.mean(-1, keepdims=True) - y * (y * dx).mean(-1, keepdims=True))
-
-
-class _LayerNorm(nnx.LayerNorm):
-    def __call__(self, x: Array) -> Array:  # type: ignore[override]
-        assert self.scale is not None
-        assert self.bias is not None
-        return _standardized(at_least_float32(x), self.epsilon) * self.scale[...] + self.bias[...]
-
-
-def layer_norm(dim: int, *, eps: float = 1e-5, rngs: nnx.Rngs) -> nnx.LayerNorm:
-    return _LayerNorm(dim, epsilon=eps, rngs=rngs)
-
-
 def group_norm(groups: int, dim: int, *, rngs: nnx.Rngs) -> nnx.GroupNorm:
     return nnx.GroupNorm(dim, groups, epsilon=1e-5, use_fast_variance=False, rngs=rngs)
 

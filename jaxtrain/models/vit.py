@@ -11,21 +11,22 @@ from typing import Any, Literal, Self
 import jax
 import jax.numpy as jnp
 import pydantic
-from einops import rearrange, repeat
+from einops import repeat
 from flax import nnx
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
+from jaxtrain.layers.attention import attend, split_heads
+from jaxtrain.layers.norm import LayerNorm, added
 from jaxtrain.layers.patches import PatchEmbed
 from jaxtrain.layers.probe import NO_PROBE, Probe
 from jaxtrain.layers.remat import rematerialized
 from jaxtrain.layers.resize import resample_positions
 from jaxtrain.layers.standard import (
-    at_least_float32,
     check_images,
     dense,
     dropout,
     gelu,
-    layer_norm,
     small_normal,
 )
 from jaxtrain.schema import Count, Fraction, Options, Positive, Size
@@ -80,12 +81,10 @@ class Attention(nnx.Module):
         self.heads, self.prefix = options.num_heads, options.prefix
 
     def __call__(self, x: Tokens, probe: Probe) -> Tokens:
-        q, k, v = rearrange(self.qkv(x), "b n (three h d) -> three b h n d", three=3, h=self.heads)
-        logits = jnp.einsum("bhqd,bhkd->bhqk", q * q.shape[-1] ** -0.5, k)
-        weights = self.attn_drop(jax.nn.softmax(at_least_float32(logits)))
-        probe.record("attention", lambda: weights[..., self.prefix :, self.prefix :])
-        mixed = rearrange(weights.astype(v.dtype) @ v, "b h n d -> b n (h d)")
-        return self.proj_drop(self.proj(mixed))
+        qkv = split_heads(self.qkv(x), 3, self.heads)
+        found = attend([qkv], drop=self.attn_drop, weights="attention" in probe)
+        probe.record("attention", lambda: found.weights[..., self.prefix :, self.prefix :])
+        return self.proj_drop(self.proj(found.output))
 
 
 class Mlp(nnx.Module):
@@ -110,21 +109,25 @@ class LayerScale(nnx.Module):
 
 
 class Block(nnx.Module):
+    """It takes and gives the residual stream with its last update, which the next norm adds."""
+
     def __init__(self, options: ViTOptions, *, rngs: nnx.Rngs) -> None:
         dim = options.embed_dim
-        self.norm1 = layer_norm(dim, eps=options.norm_eps, rngs=rngs)
+        self.norm1 = LayerNorm(dim, eps=options.norm_eps, rngs=rngs)
         self.attn = Attention(options, rngs=rngs)
         self.ls1 = LayerScale(dim, options.init_values)
-        self.norm2 = layer_norm(dim, eps=options.norm_eps, rngs=rngs)
+        self.norm2 = LayerNorm(dim, eps=options.norm_eps, rngs=rngs)
         self.mlp = Mlp(options, rngs=rngs)
         self.ls2 = LayerScale(dim, options.init_values)
         self.prefix = options.prefix
+        self.dtype: DTypeLike | None = None
 
-    def __call__(self, x: Tokens, *, probe: Probe) -> Tokens:
-        x = x + self.ls1(self.attn(self.norm1(x), probe.at("attn")))
-        x = x + self.ls2(self.mlp(self.norm2(x)))
-        probe.record("features", lambda: x[:, self.prefix :])
-        return x
+    def __call__(self, x: Tokens, update: Tokens | None, *, probe: Probe) -> tuple[Tokens, Tokens]:
+        x, normed = self.norm1.add(x, update, self.dtype)
+        x, normed = self.norm2.add(x, self.ls1(self.attn(normed, probe.at("attn"))), self.dtype)
+        branch = self.ls2(self.mlp(normed))
+        probe.record("features", lambda: (x + branch)[:, self.prefix :])
+        return x, branch
 
 
 class VisionTransformer(nnx.Module):
@@ -143,7 +146,7 @@ class VisionTransformer(nnx.Module):
         self.pos_embed = nnx.Param(small_normal(rngs.params(), (1, self.pos_prefix + side**2, dim)))
         self.patch_embed = PatchEmbed(options.patch_size, options.in_chans, dim, rngs=rngs)
         self.blocks = nnx.List(Block(options, rngs=rngs) for _ in range(options.depth))
-        self.norm = layer_norm(dim, eps=options.norm_eps, rngs=rngs)
+        self.norm = LayerNorm(dim, eps=options.norm_eps, rngs=rngs)
         self.head_drop = dropout(options.drop_rate, rngs=rngs)
         self.head = dense(dim, options.num_classes, rngs=rngs) if options.num_classes else None
         self.in_chans, self.patch_size = options.in_chans, options.patch_size
@@ -155,11 +158,11 @@ class VisionTransformer(nnx.Module):
         self, images: Float[Array, "batch height width channels"], probe: Probe = NO_PROBE
     ) -> Float[Array, "batch *tokens classes"]:
         check_images(images, self.in_chans, least=self.patch_size)
-        x = self._embed(images)
+        x, update = self._embed(images), None
         for index, block in enumerate(self.blocks):
             call = partial(rematerialized, block) if self.remat else block
-            x = call(x, probe=probe.at(f"blocks.{index}"))
-        x = self.norm(x)
+            x, update = call(x, update, probe=probe.at(f"blocks.{index}"))
+        x = self.norm(added(x, update))
         x = self.head_drop(x[:, 0] if self.pool_token else x)
         return x if self.head is None else self.head(x)
 

@@ -2,6 +2,7 @@
 
     STEP/checkpoint.json   the format version, and the fields of `Record`
     STEP/state/            an Orbax checkpoint of one flat dict of arrays
+    STEP/unvalidated       an empty file, only where a stop cut this step's validation short
     STEP/checksums.json    the CRC-32 of each other file
 
 A change to any of this raises `FORMAT_VERSION` and comes with a migration.
@@ -28,6 +29,7 @@ from jaxtrain.training.state import TrainState
 
 FORMAT_VERSION = 1
 RECORD, CHECKSUMS, STATE = "checkpoint.json", "checksums.json", "state"
+UNVALIDATED = "unvalidated"
 
 
 class DamagedCheckpointError(UsageError):
@@ -72,6 +74,11 @@ class Checkpoint:
         if not self.verified:
             self._verify()
         return Record(**{name: values[name] for name in Record.__dataclass_fields__})
+
+    @property
+    def is_unvalidated(self) -> bool:
+        """A run that resumes here starts with this step's validation."""
+        return (self.path / UNVALIDATED).exists()
 
     def restore(self, program: Program) -> TrainState:
         """The saved state in the program's shards. What the checkpoint lacks starts afresh."""

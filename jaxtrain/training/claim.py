@@ -14,8 +14,10 @@ import jax
 from jaxtrain.cluster import job
 from jaxtrain.console import log
 from jaxtrain.errors import UsageError
+from jaxtrain.files import sync
 
-_LOCK = ".lock"
+# Two files, since where locks are mandatory, as on SMB, no other process can read a locked one.
+LOCK_FILES = _LOCK, _HOLDER = ".lock", ".lock-holder"
 _VISIBLE_WITHIN_SECONDS = 20  # network file systems show new files late
 
 
@@ -53,30 +55,31 @@ def locked(folder: Path) -> Iterator[str]:
     with file:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
+        except (BlockingIOError, PermissionError):  # SMB gives the second
             raise UsageError(
-                f"'{folder}' is in use by {_holder(folder).partition(';')[0]}. "
+                f"'{folder}' is in use by {_holder(folder).partition(';')[0] or 'another run'}. "
                 "Wait for that run, stop it, or choose another --workdir."
             ) from None
         except OSError as error:  # Lustre, for one, may be mounted without locks
             log.warning(f"Cannot lock '{folder}' ({error.strerror}). Start no second run in it.")
         holder = f"process {os.getpid()} on {socket.gethostname()}; {secrets.token_hex(8)}"
-        file.truncate(0)
-        file.write(holder)
-        file.flush()
-        os.fsync(file.fileno())
+        (folder / _HOLDER).write_text(holder)
+        sync(folder / _HOLDER)
         try:
             yield holder
         finally:
+            with suppress(OSError):
+                (folder / _HOLDER).unlink()
             if list(folder.glob("*")) == [folder / _LOCK]:  # refused before it began
                 with suppress(OSError):
                     (folder / _LOCK).unlink()
+                    file.close()  # SMB and NFS keep an open file's name
                     for path in made:
                         path.rmdir()
 
 
 def _holder(folder: Path) -> str:
     try:
-        return (folder / _LOCK).read_text()
+        return (folder / _HOLDER).read_text()
     except OSError:
         return ""

@@ -7,12 +7,13 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxtrain.backends import compiler
+from jaxtrain.cluster import job, preemption
 from jaxtrain.data.examples import BROKEN, Examples
 from jaxtrain.data.pipeline import eval_batches
 from jaxtrain.errors import UsageError
 from jaxtrain.layers.faults import collecting_faults, raise_faults, without_faults
 from jaxtrain.task import Arrays, Forward, HostArrays, Task
-from jaxtrain.training.program import compiler_options
 from jaxtrain.training.sharding import Layout
 from jaxtrain.training.state import Skeleton
 
@@ -43,7 +44,9 @@ class Evaluator:
                 result = function(model, batch)
             return result | faults if faults and isinstance(result, dict) else result
 
-        options = compiler_options(self.task.settings)
+        options = compiler.options(
+            self._layout.mesh, deterministic=self.task.settings.deterministic
+        )
         compiled = jax.jit(forward, out_shardings=self._layout.replicated, compiler_options=options)
         return self._compiled.setdefault(function, compiled)
 
@@ -72,6 +75,8 @@ class Evaluator:
                 for b in batches
             )
             for number, (outputs, broken) in enumerate(_fetched(launched)):
+                job.advance()
+                preemption.cancel_if_stopping()
                 raise_faults(outputs, "Evaluation stopped")
                 real = np.array(indices[number * size : (number + 1) * size])
                 kept = np.arange(len(real))

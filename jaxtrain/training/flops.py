@@ -16,6 +16,11 @@ def count_flops(jaxpr: core.Jaxpr) -> int:
         name, params = equation.primitive.name, equation.params
         if name in ("dot_general", "conv_general_dilated"):
             total += 2 * _multiply_adds(equation)
+        elif name == "pallas_call":
+            total += params["cost_estimate"].flops if params["cost_estimate"] else 0
+        elif name.startswith("dot_product_attention"):  # cuDNN's
+            query, key = (getattr(variable.aval, "shape", ()) for variable in equation.invars[:2])
+            total += (8 if "bwd" in name else 4) * math.prod(query) * key[1]
         elif inner := [count_flops(inner) for inner in core.jaxprs_in_params(params)]:
             repeats = params["mesh"].size if name == "shard_map" else params.get("length", 1)
             total += max(inner) if name == "cond" else sum(inner) * repeats

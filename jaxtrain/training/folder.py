@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from jaxtrain.errors import UsageError, abridge
-from jaxtrain.files import write_json
+from jaxtrain.files import replacing, write_json
 from jaxtrain.settings import Settings
 from jaxtrain.training.checkpoint import RECORD, Checkpoint
+from jaxtrain.training.claim import LOCK_FILES
 
 # What a run writes, and so all that starting over may delete.
 _PRODUCTS = (
@@ -72,6 +73,12 @@ class RunFolder:
                 rows.append(json.loads(line))
         return rows
 
+    def forget_scores(self, step: int) -> None:
+        """Before a validation is repeated. A crash may have come between its rows and its save."""
+        kept = [row for row in self.rows() if row["step"] != step or row["split"] == "train"]
+        with replacing(self.metrics) as temporary:
+            temporary.write_text("".join(json.dumps(row) + "\n" for row in kept))
+
     def log(self, process: int) -> Path:
         return self.path / (f"train.{process}.log" if process else "train.log")
 
@@ -99,7 +106,7 @@ class RunFolder:
         """
         for member in self.members():
             member.clear(in_use)
-            is_empty = {path.name for path in member.path.iterdir()} <= {".lock"}
+            is_empty = {path.name for path in member.path.iterdir()} <= set(LOCK_FILES)
             if is_empty and not (in_use and in_use.is_relative_to(member.path)):
                 shutil.rmtree(member.path)
         for path in self._products():

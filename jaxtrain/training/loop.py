@@ -4,8 +4,9 @@ import time
 from dataclasses import replace
 from typing import Any
 
-from jaxtrain.cluster.preemption import stop_requests
+from jaxtrain.cluster import job, preemption
 from jaxtrain.console import log
+from jaxtrain.errors import StoppedError
 from jaxtrain.training.callbacks import Progress
 from jaxtrain.training.checkpoint import Record
 from jaxtrain.training.monitor import Monitor
@@ -17,11 +18,18 @@ from jaxtrain.training.state import TrainState
 
 
 def fit(
-    plan: Plan, state: TrainState, record: Record, reporter: Reporter, saver: Saver
+    plan: Plan,
+    state: TrainState,
+    record: Record,
+    reporter: Reporter,
+    saver: Saver,
+    *,
+    unvalidated: bool = False,
 ) -> tuple[Record, bool]:
     """Train from the step of `record` to the end, or until a signal asks for a stop.
 
-    Returns the record of the last checkpoint, and whether a stop was asked for.
+    If that step is `unvalidated`, what follows its update comes first. Returns the record of the
+    last checkpoint, and whether a stop was asked for.
     """
     steps = range(record.step, plan.length.steps)
     constants, train_step = plan.program.constants, _compile(plan)
@@ -35,23 +43,32 @@ def fit(
                 getattr(callback, event)(Progress(plan, model, record.last))
 
     if plan.settings.eval_first and not steps.start:
-        validator.report(state, 0, reporter)
+        with preemption.cancellable():
+            validator.report(state, 0, reporter)
     monitor = Monitor(reporter, plan)
 
-    with stop_requests() as should_stop, plan.batches(steps) as batches:
+    with preemption.unsaved_work(), plan.batches(steps) as batches:
         tell("on_run_start", steps.start)
-        for step in range(steps.start + 1, steps.stop + 1):
-            if step - 1 in plan.epochs:
-                tell("on_epoch_start", step - 1)
-            batch = callbacks.edit_batch(step, monitor.next_batch(batches))
-            state, report = train_step(state, batch, constants)
-            monitor.follow(step, report, log=step in plan.logs)
-            saver.poll()
+        for step in range(steps.start + (not unvalidated), steps.stop + 1):
+            if step > steps.start:
+                if step - 1 in plan.epochs:
+                    tell("on_epoch_start", step - 1)
+                batch = callbacks.edit_batch(step, monitor.next_batch(batches))
+                job.advance()
+                state, report = train_step(state, batch, constants)
+                monitor.follow(step, report, log=step in plan.logs)
+                saver.poll()
 
             if step in plan.validations:
-                with monitor.paused():
-                    row, state = validator.report(plan.program.settle(state), step, reporter)
-                    record = validator.rank(record, row)
+                try:
+                    with monitor.paused(), preemption.cancellable():
+                        row, state = validator.report(plan.program.settle(state), step, reporter)
+                except preemption.Cancelled:
+                    reporter.flush()
+                    saver.save(state, replace(record, step=step), unvalidated=True)
+                    saver.wait()
+                    raise stopped(step) from None
+                record = validator.rank(record, row)
             if step in plan.figures:
                 with monitor.paused():
                     _draw(plan, state, step, reporter)
@@ -59,9 +76,9 @@ def fit(
                 tell("on_epoch_end", step)
             if step == steps.stop:
                 tell("on_run_end", step)
-            stop = should_stop()
+            stop = preemption.should_stop()
             # Last, so that a checkpoint vouches for all else that its step writes.
-            if stop or step in plan.checkpoints or step == record.best.get("step"):
+            if stop or step in plan.checkpoints or step in (record.best.get("step"), steps.start):
                 tell("on_checkpoint", step)
                 with monitor.paused():
                     reporter.flush()
@@ -71,6 +88,10 @@ def fit(
                 break
         saver.wait()
     return record, stop
+
+
+def stopped(step: int) -> StoppedError:
+    return StoppedError(f"Stopped on request. Step {step} is saved, and the same command resumes.")
 
 
 def _compile(plan: Plan) -> Any:

@@ -1,7 +1,6 @@
 """What a run is about to do: the opening lines of its log, and the dry run."""
 
 import math
-import os
 import subprocess
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,19 +9,26 @@ from typing import Any
 import jax
 
 from jaxtrain import __version__
+from jaxtrain.backends.cuda import driver
+from jaxtrain.backends.cuda.kernels import OLDEST, capability
+from jaxtrain.backends.cuda.targets import Target
 from jaxtrain.cluster import job
-from jaxtrain.cluster.launch import visible_gpus
 from jaxtrain.console import log
 from jaxtrain.errors import abridge
+from jaxtrain.files import replacing
 from jaxtrain.task import Task
 from jaxtrain.training import runtime
 from jaxtrain.training.callbacks import Callback
 from jaxtrain.training.folder import RunFolder
+from jaxtrain.training.forecast import forecast
 from jaxtrain.training.initial import initial_state
+from jaxtrain.training.memory import check_shared_memory, remedies
 from jaxtrain.training.plan import Plan
+from jaxtrain.training.program import Program, compile_step
+from jaxtrain.training.sharding import Layout
 
 
-def announce(plan: Plan, folder: RunFolder) -> None:
+def announce(plan: Plan, folder: RunFolder, target: Target | None = None) -> None:
     settings, layout, length = plan.settings, plan.program.layout, plan.length
     hosts = list(dict.fromkeys(job.hostnames()))
     mesh = " × ".join(f"{axis} {size}" for axis, size in layout.mesh.shape.items())
@@ -30,9 +36,12 @@ def announce(plan: Plan, folder: RunFolder) -> None:
     lines = {
         "run": f"{folder.path}" + (f": {settings.desc.strip()}" if settings.desc else ""),
         "code": f"jaxtrain {__version__}{_commit()}, JAX {jax.__version__}",
-        "hosts": f"{len(hosts)} ({abridge(hosts)}); processes: {jax.process_count()}",
-        "devices": f"{layout.size} × {jax.devices()[0].device_kind}; mesh: {mesh}",
+        "hosts": f"{len(target.hosts())}, described and not real"
+        if target
+        else f"{len(hosts)} ({abridge(hosts)}); processes: {jax.process_count()}",
+        "devices": f"{layout.size} × {layout.device.device_kind}; mesh: {mesh}",
         "precision": f"{settings.precision}; matmul_precision {settings.matmul_precision}",
+        "kernels": _describe_kernels(plan),
         "model": f"{count_parameters(plan):,} parameters; {_size(_state_per_device(plan))} of "
         f"state a device; {plan.flops / 1e9:,.4g} GFLOP an update",
         "data": f"{sizes['train']:,} examples to train on, {sizes.get('val', 0):,} to validate on"
@@ -40,35 +49,39 @@ def announce(plan: Plan, folder: RunFolder) -> None:
         "length": f"{length.steps:,} step{'s' * (length.steps > 1)} of {settings.batch_size} "
         f"examples, {length.steps_per_epoch:,} an epoch",
     }
-    for label, text in lines.items():
-        log.info(f"{label:<10}{text}")
-    if jax.default_backend() == "cpu" and visible_gpus(os.environ):
-        log.warning(
-            "This host has an NVIDIA GPU, but JAX runs on the CPU. Install jaxtrain's cuda12 "
-            "extra, and check the driver and JAX_PLATFORMS."
-        )
+    _tell(lines)
 
 
-def dry_run(task: Task, folder: RunFolder, callbacks: Sequence[Callback]) -> dict[str, Any]:
-    """Check all that a run would, load a batch and compile the step. Nothing is written."""
+def dry_run(
+    task: Task,
+    folder: RunFolder,
+    callbacks: Sequence[Callback],
+    target: Target | None = None,
+    hlo: Path | None = None,
+) -> dict[str, Any]:
+    """Check all that a run would, load a batch and compile the step, here or for a `target`.
+
+    Nothing is written but the compiled program's text, to `hlo`.
+    """
     settings = task.settings
     with runtime.configured(settings):
-        plan = Plan(task, callbacks)
-        with plan.batches(range(1)) as batches:
-            next(batches)
+        if jax.default_backend() == "cpu" and not target:
+            driver.check_cpu_is_meant()
+        plan = Plan(task, callbacks, target)
+        if not target:  # which has other workers, and may take larger batches than fit here
+            check_shared_memory(plan.batch, settings, jax.process_count())
+            with plan.batches(range(1)) as batches:
+                next(batches)
         if settings.init_from or task.checkpoint_layout.extra_sources():
-            initial_state(plan.program)
-        announce(plan, folder)
-        needs = plan.traced_step.lower().compile().memory_analysis()
+            here = Layout(jax.local_devices()[:1])
+            initial_state(Program(task, plan.length, here) if target else plan.program)
+        announce(plan, folder, target)
+        compiled = compile_step(plan.traced_step)
+    needs = compiled.memory_analysis()
+    assert needs is not None
     memory = needs.argument_size_in_bytes + needs.output_size_in_bytes + needs.temp_size_in_bytes
     memory -= needs.alias_size_in_bytes  # the new state takes the place of the old
-    limit = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
-    log.info(
-        f"{'memory':<10}{_size(memory)} a device during a step, by the compiler's plan"
-        + (f", of {_size(limit)}" if limit else "")
-    )
-    log.info("This was a dry run: nothing was trained or written.")
-    return {
+    summary = {
         "workdir": str(folder.path),
         "steps": plan.length.steps,
         "steps_per_epoch": plan.length.steps_per_epoch,
@@ -77,6 +90,38 @@ def dry_run(task: Task, folder: RunFolder, callbacks: Sequence[Callback]) -> dic
         "state_bytes_per_device": _state_per_device(plan),
         "step_bytes_per_device": memory,
     }
+    text = (compiled.as_text() or "") if target or hlo else ""
+    if target:
+        figures, lines = forecast(plan, target, text, memory, needs.temp_size_in_bytes)
+        summary |= figures
+    else:
+        limit = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
+        line = f"{_size(memory)} a device during a step, by the compiler's plan"
+        line += f", of {_size(limit)}" if limit else ""
+        if limit and memory > limit:
+            line += f". It does not fit. {remedies(settings, plan.program.layout.size)}"
+        lines = {"memory": line}
+    _tell(lines)
+    if hlo and job.is_primary():
+        with replacing(hlo) as temporary:
+            temporary.write_text(text, encoding="utf-8")
+    written = f"only '{hlo}' was written" if hlo else "nothing was written"
+    log.info(f"This was a dry run: nothing was trained, and {written}.")
+    return summary
+
+
+def _tell(lines: dict[str, str]) -> None:
+    for label, text in lines.items():
+        log.info(f"{label:<10}{text}")
+
+
+def _describe_kernels(plan: Plan) -> str:
+    kernels, age = plan.program.kernels, capability(plan.program.layout.device)
+    if kernels.called:
+        return f"{'interpreted' if kernels.interpret else 'fused'}: {', '.join(kernels.called)}"
+    if plan.settings.kernels == "fused" and 0 < age < OLDEST:
+        return f"plain, since fused ones need compute capability {OLDEST}, and this GPU has {age}"
+    return "plain"
 
 
 def count_parameters(plan: Plan) -> int:

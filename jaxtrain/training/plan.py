@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from jaxtrain.backends.cuda.targets import Target
 from jaxtrain.cluster import job
 from jaxtrain.data.examples import Examples
 from jaxtrain.data.pipeline import steps_per_epoch, train_batches
@@ -33,11 +34,13 @@ class Cadence:
 class Plan:
     """Epochs are converted here, once. From then on the trainer counts updates."""
 
-    def __init__(self, task: Task, callbacks: Sequence[Callback] = ()) -> None:
+    def __init__(
+        self, task: Task, callbacks: Sequence[Callback] = (), target: Target | None = None
+    ) -> None:
         self.task, self.callbacks = task, Callbacks(callbacks)
         self.settings: Settings = task.settings
         settings = self.settings
-        layout = Layout.create(settings.sharding, settings.fsdp_devices)
+        layout = Layout.create(settings.sharding, settings.fsdp_devices, target)
         _check_batch_size(settings, layout.size)
         self.train = open_split(task, self.callbacks, settings.data.train_split, training=True)
         scored = open_scored(task, self.callbacks)
@@ -58,7 +61,8 @@ class Plan:
 
         self.program = Program(task, self.length, layout)
         example = self.train.load(0, np.random.default_rng(0))
-        self.traced_step = self.program.trace(layout.outline(example, settings.batch_size))
+        self.batch = layout.outline(example, settings.batch_size)
+        self.traced_step = self.program.trace(self.batch)
         self.flops = count_flops(self.traced_step.jaxpr.jaxpr)
         self.validator = Validator(self.program, scored)
         self.validator.check_best_metric()

@@ -1,6 +1,7 @@
 """A task, compiled for a mesh: the functions that create and advance its state."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -9,8 +10,12 @@ import numpy as np
 from flax import nnx
 from jax.experimental import multihost_utils
 
-from jaxtrain.cpu import compiler, heap
-from jaxtrain.errors import UsageError, abridge
+from jaxtrain.backends import compiler
+from jaxtrain.backends.cpu import heap
+from jaxtrain.backends.cuda.kernels import Kernels
+from jaxtrain.cluster import job, preemption
+from jaxtrain.console import log
+from jaxtrain.errors import UsageError, abridge, headline
 from jaxtrain.interop.mapping import Tensor, tensor_map
 from jaxtrain.layers.variables import Constant, Internal
 from jaxtrain.settings import Settings
@@ -38,7 +43,11 @@ class Program:
         self.updates = freeze(updates, self.frozen)
         self._check_settings()
 
-        self._step = TrainStep(self.skeleton, self.updates, self.settings, layout, task.prepare)
+        mode, exact = self.settings.kernels, self.settings.deterministic
+        kernels = Kernels.choose(mode, layout.device, deterministic=exact)
+        self._step = TrainStep(
+            self.skeleton, self.updates, self.settings, layout, task.prepare, kernels
+        )
         shapes = jax.eval_shape(self._start, params, buffers, np.uint32(0))
         memory = dict.fromkeys(shapes.memory, layout.replicated)  # every host reads it
         self.shardings: TrainState = layout.shardings(shapes)._replace(memory=memory)
@@ -47,12 +56,21 @@ class Program:
             shapes,
             self.shardings,
         )
-        self._jitted = jax.jit(
+
+    @property
+    def kernels(self) -> Kernels:
+        return self._step.kernels
+
+    @cached_property
+    def _jitted(self) -> Any:
+        return jax.jit(
             self._step.__call__,
-            in_shardings=(self.shardings, layout.batch, layout.replicated),
-            out_shardings=(self.shardings, layout.replicated),
+            in_shardings=(self.shardings, self.layout.batch, self.layout.replicated),
+            out_shardings=(self.shardings, self.layout.replicated),
             donate_argnums=0,
-            compiler_options=compiler_options(self.settings),
+            compiler_options=compiler.options(
+                self.layout.mesh, deterministic=self.settings.deterministic
+            ),
         )
 
     @cached_property
@@ -69,7 +87,33 @@ class Program:
         return self._jitted(state, batch, self.constants)
 
     def trace(self, batch: dict[str, Any]) -> jax.stages.Traced:
-        return self._jitted.trace(self.abstract_state, batch, self.skeleton.outlines(Constant))
+        """The step. Where it can run, each fused kernel in it has matched the plain form."""
+        try:
+            traced = self._jitted.trace(
+                self.abstract_state, batch, self.skeleton.outlines(Constant)
+            )
+        except Exception as error:
+            if not self.kernels.calls:
+                raise
+            # A loss may take second derivatives, which kernels lack. Any other fault comes again.
+            faults = dict.fromkeys(self.kernels.allowed, f"tracing failed with {headline(error)}")
+        else:
+            if not (faults := self._kernel_faults()):
+                return traced
+        called = self.kernels.called
+        self._step = replace(self._step, kernels=self.kernels.without(list(faults)))
+        del self._jitted
+        traced = self.trace(batch)
+        for name in (name for name in called if name in faults):
+            log.warning(f"The fused kernel '{name}' is not used: {faults[name]}.")
+        return traced
+
+    def _kernel_faults(self) -> dict[str, str]:
+        """Those that any process finds, since all must run the same step."""
+        if self.kernels.interpret or not self.kernels.calls or self.layout.is_described:
+            return {}
+        found = job.exchange(self.kernels.faults(self.layout.device))
+        return {name: fault for faults in found for name, fault in faults.items()}
 
     def evaluated(self, state: TrainState) -> Arrays:
         """The parameters that stand for the model. Some optimizers train at another point."""
@@ -153,14 +197,9 @@ def outline(task: Task) -> tuple[nnx.Module, list[Tensor]]:
 
 
 def compile_step(traced: jax.stages.Traced) -> jax.stages.Compiled:
-    compiled = traced.lower().compile()
+    compiled = preemption.stoppable(traced.lower().compile, job.everywhere)
     heap.release_freed_memory()
     return compiled
-
-
-def compiler_options(settings: Settings) -> dict[str, Any]:
-    exact = {"xla_gpu_deterministic_ops": True} if settings.deterministic else {}
-    return compiler.options() | exact
 
 
 def _check_groups(updates: Sequence[Update], params: Arrays) -> None:

@@ -6,10 +6,10 @@ from typing import Any
 
 import jax
 
+from jaxtrain.backends.cuda import driver
 from jaxtrain.cluster import job
 from jaxtrain.cluster.failure import FailureWatch
 from jaxtrain.console import log, logging_to, progress_bar
-from jaxtrain.errors import StoppedError
 from jaxtrain.files import write_json
 from jaxtrain.schema import flatten
 from jaxtrain.task import Task
@@ -19,7 +19,8 @@ from jaxtrain.training.checkpoint import Record
 from jaxtrain.training.claim import claimed
 from jaxtrain.training.folder import RunFolder
 from jaxtrain.training.initial import initial_state
-from jaxtrain.training.loop import fit
+from jaxtrain.training.loop import fit, stopped
+from jaxtrain.training.memory import check_shared_memory
 from jaxtrain.training.overview import announce, count_parameters
 from jaxtrain.training.plan import Plan
 from jaxtrain.training.reporting import Reporter, describe_scores
@@ -45,10 +46,14 @@ def run(
     with runtime.configured(settings), claimed(folder.path), ExitStack() as stack:
         # The log file opens only once nothing is left to refuse, and then catches up.
         open_log = stack.enter_context(logging_to(folder.log(jax.process_index())))
+        if jax.default_backend() == "cpu":
+            driver.check_cpu_is_meant()
         plan = Plan(task, callbacks)
-        if latest := None if overwrite else latest_intact(folder):
+        latest = None if overwrite else latest_intact(folder)
+        unvalidated = bool(latest and latest.is_unvalidated)
+        if latest:
             check_description(plan, latest)
-            if latest.record.step >= plan.length.steps:
+            if latest.record.step - unvalidated >= plan.length.steps:
                 log.info(f"The run in '{folder.path}' is finished. --overwrite trains it anew.")
                 return _sum_up(plan, folder, latest.record)
             state, record = resume(plan, latest)
@@ -56,12 +61,15 @@ def run(
             state = initial_state(plan.program)
             record = Record(0, plan.length.steps_per_epoch, settings.to_json(), task.describe())
 
+        check_shared_memory(plan.batch, settings, jax.process_count())
         if job.is_primary():
             check_space(folder, state)
             on_begin()
             if overwrite:
                 folder.clear()
             folder.begin(settings)
+            if latest and unvalidated:
+                folder.forget_scores(latest.record.step)
         job.exchange(None)
         open_log()
         announce(plan, folder)
@@ -76,13 +84,13 @@ def run(
         with watch.announcing():
             if settings.keep_initial and not latest:
                 saver.save(state, record)
-            record, stop = fit(plan, state, record, reporter, saver)
+            watch.is_training = True
+            record, stop = fit(plan, state, record, reporter, saver, unvalidated=unvalidated)
+            watch.is_training = False
         summary = _sum_up(plan, folder, record)
         # A request at the last step of a fold or bag must still keep the next from starting.
         if stop and (record.step < plan.length.steps or settings.fold or settings.bag):
-            raise StoppedError(
-                f"Stopped on request. Step {record.step} is saved, and the same command resumes."
-            )
+            raise stopped(record.step)
         return summary
 
 

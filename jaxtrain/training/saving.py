@@ -14,7 +14,7 @@ from jaxtrain.cluster import job
 from jaxtrain.errors import DivergedError, SaveError
 from jaxtrain.files import sync
 from jaxtrain.task import Arrays
-from jaxtrain.training.checkpoint import STATE, Record, name_arrays, seal, storable
+from jaxtrain.training.checkpoint import STATE, UNVALIDATED, Record, name_arrays, seal, storable
 from jaxtrain.training.folder import RunFolder
 from jaxtrain.training.state import TrainState
 
@@ -33,7 +33,7 @@ class Saver:
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
         self._saving: Future[None] | None = None
 
-    def save(self, state: TrainState, record: Record) -> None:
+    def save(self, state: TrainState, record: Record, *, unvalidated: bool = False) -> None:
         """Returns once the arrays are copied from the devices, so `state` may then be donated."""
         if not _all_finite(state.params):
             raise DivergedError(
@@ -48,7 +48,7 @@ class Saver:
             staging.mkdir(parents=True, exist_ok=True)
             arrays = storable(name_arrays(state))
             self._checkpointer.save(staging / STATE, args=ocp.args.PyTreeSave(arrays))
-        self._saving = self._thread.submit(self._commit, staging, record)
+        self._saving = self._thread.submit(self._commit, staging, record, unvalidated)
 
     def poll(self) -> None:
         """Raise the error of a save that has failed in the background."""
@@ -68,19 +68,27 @@ class Saver:
             self._thread.shutdown()
         self._checkpointer.close()
 
-    def _commit(self, staging: Path, record: Record) -> None:
+    def _commit(self, staging: Path, record: Record, unvalidated: bool) -> None:
         with _explained(staging, record.step):
             self._checkpointer.wait_until_finished()
             if not job.is_primary():
                 return
+            if unvalidated:
+                (staging / UNVALIDATED).touch()
             seal(staging, record)
+            if self._folder.checkpoint(record.step).is_unvalidated:
+                self._delete(record.step)
             staging.rename(self._folder.checkpoint(record.step).path)
         sync(self._folder.checkpoints)
-        for step in self._folder.steps()[: -self._keep] if self._keep else ():
+        # An unvalidated checkpoint will be replaced, and the earlier ones cover that moment.
+        for step in self._folder.steps()[: -self._keep] if self._keep and not unvalidated else ():
             if step != record.best.get("step") and (step or not self._keep_initial):
-                # Renamed first: a half-deleted folder must not look like a checkpoint.
-                doomed = self._folder.checkpoints / f".{step}.partial"
-                shutil.rmtree(self._folder.checkpoint(step).path.rename(doomed))
+                self._delete(step)
+
+    def _delete(self, step: int) -> None:
+        """Renamed first: a half-deleted folder must not look like a checkpoint."""
+        doomed = self._folder.checkpoints / f".{step}.deleted.partial"
+        shutil.rmtree(self._folder.checkpoint(step).path.rename(doomed))
 
 
 def check_space(folder: RunFolder, state: TrainState) -> None:

@@ -11,6 +11,7 @@ import jax
 import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, Sharding
 
+from jaxtrain.backends.cuda.targets import Target
 from jaxtrain.cluster import job
 from jaxtrain.data.examples import Example
 from jaxtrain.data.pipeline import Share
@@ -34,11 +35,15 @@ class Layout:
         self.batch = NamedSharding(self.mesh, PartitionSpec(("replica", "fsdp")))
         processes = list(dict.fromkeys(device.process_index for device in devices))
         self.share = Share(processes.index(jax.process_index()), len(processes))
+        self.device = next(d for d in devices if d.process_index == jax.process_index())
+        """The first of this process."""
 
     @classmethod
-    def create(cls, sharding: str, fsdp_devices: int | None = None) -> "Layout":
+    def create(
+        cls, sharding: str, fsdp_devices: int | None = None, target: Target | None = None
+    ) -> "Layout":
         """Over all devices. FSDP's traffic is heavy, so by default it stays inside each host."""
-        hosts = group_by_host(jax.devices(), job.hostnames())
+        hosts = target.hosts() if target else group_by_host(jax.devices(), job.hostnames())
         devices = [device for host in hosts for device in host]
         fsdp = 1 if sharding == "data" else fsdp_devices or math.gcd(*map(len, hosts))
         if len(devices) % fsdp:
@@ -48,6 +53,11 @@ class Layout:
     @property
     def size(self) -> int:
         return self.mesh.size
+
+    @property
+    def is_described(self) -> bool:
+        """Whether the devices are those of a `Target`, which run nothing."""
+        return self.device not in jax.local_devices()
 
     def shardings(self, tree: Any) -> Any:
         """Each array is divided along its longest axis that `fsdp` divides, or else copied."""

@@ -9,14 +9,17 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from jaxtrain.backends.cuda.kernels import Kernels
 from jaxtrain.layers.faults import any_fault, collecting_faults
-from jaxtrain.layers.precision import set_compute_dtype
+from jaxtrain.layers.precision import localize_layers, set_compute_dtype
 from jaxtrain.settings import Settings
 from jaxtrain.task import Arrays, ParamGroup, Update
 from jaxtrain.training.sharding import Layout
 from jaxtrain.training.state import LossScale, Skeleton, TrainState, split_arrays
 
 T = TypeVar("T")
+
+_SMALL = 2**15
 
 
 class StepReport(NamedTuple):
@@ -35,6 +38,7 @@ class TrainStep:
     settings: Settings
     layout: Layout
     prepare: Callable[[Any, Arrays, jax.Array, jax.Array], Arrays]
+    kernels: Kernels
     constants: Arrays = field(default_factory=dict)
 
     def init(self, params: Arrays, buffers: Arrays, seed: jax.Array) -> TrainState:
@@ -119,7 +123,7 @@ class TrainStep:
         grads_finite = jnp.bool_(True)
         for group in update.groups:
             own_grads, own_params = _members(grads, group), _members(params, group)
-            norm = optax.tree.norm(own_grads)
+            norm = self._global_norm(own_grads)
             if group.clip_norm is not None:  # by PyTorch's formula
                 factor = jnp.minimum(1, group.clip_norm / (norm + 1e-6))
                 own_grads = optax.tree.scale(factor, own_grads)
@@ -143,6 +147,13 @@ class TrainStep:
             scales = state.loss_scales | {update.name: scale.adjust(finite)}
             state = state._replace(loss_scales=scales)
         return state, StepReport(metrics, diverged)
+
+    def _global_norm(self, grads: Arrays) -> jax.Array:
+        """Small arrays are joined first, since on a GPU each sum is a launch."""
+        places = self.layout.shardings(grads)
+        small = [p for p, g in grads.items() if g.size <= _SMALL and places[p].is_fully_replicated]
+        joined = [jnp.concatenate([grads[path].ravel() for path in small])] if small else []
+        return optax.tree.norm([*joined, *(g for path, g in grads.items() if path not in small)])
 
     def _perturbed(
         self,
@@ -176,6 +187,7 @@ class TrainStep:
             with (
                 jax.sharding.use_abstract_mesh(self.layout.mesh.abstract_mesh),
                 collecting_faults() as faults,
+                self.kernels.use(),
             ):
                 loss, metrics = update.loss(model, part, loss_key)
             metrics = {
@@ -204,6 +216,8 @@ class TrainStep:
         model.train()
         if self.settings.precision != "float32":
             set_compute_dtype(model, jnp.dtype(self.settings.precision))
+            if self.layout.size > 1:
+                localize_layers(model)
         if self.settings.remat:
             model.set_attributes(remat=True)
         return model

@@ -37,6 +37,9 @@ _TOPOMOE = {"mlp_conserve": True, "wiring_lambd": 0.01}
 UPDATES: dict[str, dict[str, Any]] = {
     "topomoe_tiny_2s": _classifier(64, _ADAMW, name="topomoe_tiny_2s_patch16_128", **_TOPOMOE),
     "topomoe_tiny_3s": _classifier(64, _ADAMW, name="topomoe_tiny_3s_patch16_128", **_TOPOMOE),
+    "topomoe_small_3s": _classifier(
+        32, _ADAMW, name="topomoe_small_3s_patch16_224", static_pool=True, **_TOPOMOE
+    ),
     "dnw_mobilenet": _classifier(
         128, _SGD, name="mobilenet_v1_like", img_size=32, prune_rate=0.775, num_classes=10
     ),
@@ -47,6 +50,12 @@ UPDATES: dict[str, dict[str, Any]] = {
 """The config of each case that times whole updates. All clip the gradient's norm at 1."""
 
 CASES = [*UPDATES, INPUT_PIPELINE]
+ONLY_BY_NAME = ("topomoe_small_3s",)
+"""Too slow on a CPU to run unasked."""
+
+GPU_BATCH_FACTOR = 4
+GPU_UPDATES = 20
+"""In a turn. A GPU is only kept busy if updates are queued without waiting for each."""
 
 TRANSFORM: dict[str, Any] = {
     "scale": (0.08, 1.0),

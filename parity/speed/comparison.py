@@ -12,6 +12,7 @@ from parity.speed.sides import Side
 _UPDATE: dict[str, tuple[str, dict[str, Any]]] = {
     "jaxtrain": ("jax_update:JaxUpdate", {}),
     "eager": ("torch_update:TorchUpdate", {"compiled": False}),
+    "sdpa": ("torch_update:TorchUpdate", {"compiled": False, "sdpa": True}),
     "compiled": ("torch_update:TorchUpdate", {"compiled": True}),
 }
 _LOADING: dict[str, tuple[str, dict[str, Any]]] = {
@@ -21,15 +22,17 @@ _LOADING: dict[str, tuple[str, dict[str, Any]]] = {
 
 
 def compare(case: str, rounds: int, *, profile: bool, torch_compile: bool) -> dict[str, Any]:
-    """`speedup` and `memory_ratio` are against the faster of PyTorch's sides."""
+    """`speedup` and `memory_ratio` are against the fastest of PyTorch's sides."""
     kinds = _LOADING if case == INPUT_PIPELINE else _UPDATE
+    left_out = [] if torch_compile else ["compiled"]
+    left_out += [] if case.startswith(("topomoe", "swinir")) else ["sdpa"]
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
         sides = {
             name: stack.enter_context(
                 closing(Side(f"{__package__}.{factory}", case, Path(folder), **options))
             )
             for name, (factory, options) in kinds.items()
-            if torch_compile or name != "compiled"
+            if name not in left_out
         }
         for _ in range(rounds):
             for side in sides.values():
@@ -45,7 +48,7 @@ def compare(case: str, rounds: int, *, profile: bool, torch_compile: bool) -> di
     for summary in summaries.values():
         if math.isnan(summary["first_loss"]):
             del summary["first_loss"]
-        if work := details.get("gflop_per_update"):
+        if work := details.get("gflop_per_update", 0) * details.get("updates_per_turn", 1):
             summary["matmul_share"] = work / summary["seconds"]["median"] / details["matmul_gflops"]
     ratios = [b / a for a, b in zip(sides["jaxtrain"].times, sides[baseline].times, strict=True)]
     return {

@@ -11,7 +11,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxtrain.cpu import heap
+from jaxtrain.backends.cpu import heap
+from jaxtrain.backends.cuda import driver
 from jaxtrain.interop.state_dict import refresh
 from jaxtrain.task import HostArrays, RunLength
 from jaxtrain.tasks import create_task
@@ -19,7 +20,7 @@ from jaxtrain.training import runtime
 from jaxtrain.training.flops import count_flops
 from jaxtrain.training.program import Program, compile_step
 from jaxtrain.training.sharding import Layout
-from parity.speed.cases import UPDATES
+from parity.speed.cases import GPU_BATCH_FACTOR, GPU_UPDATES, UPDATES
 
 
 class JaxUpdate:
@@ -27,19 +28,24 @@ class JaxUpdate:
 
     def __init__(self, case: str, folder: Path) -> None:
         heap.keep_freed_memory()
-        self.precision = "float32" if jax.default_backend() == "cpu" else "bfloat16"
-        task = create_task(UPDATES[case] | {"precision": self.precision})
+        on_gpu = jax.default_backend() != "cpu"
+        if not on_gpu:
+            driver.check_cpu_is_meant()
+        self.precision, self.updates = ("bfloat16", GPU_UPDATES) if on_gpu else ("float32", 1)
+        size = UPDATES[case]["batch_size"] * (GPU_BATCH_FACTOR if on_gpu else 1)
+        task = create_task(UPDATES[case] | {"precision": self.precision, "batch_size": size})
         with runtime.configured(task.settings):
             self.program = Program(task, RunLength(1000, 1000), Layout(jax.devices()[:1]))
             self.state = self.program.init()
         batch = _batch(task.settings)
-        self.batch, self.images = self.program.layout.put(batch), task.settings.batch_size
+        self.batch, self.images = self.program.layout.put(batch), size * self.updates
 
         arrays = self.state.params | self.state.buffers
         tensors = {t.name: t.to_torch(arrays[t.path]) for t in self.program.tensors}
         weights: Any = task.checkpoint_layout.alone(refresh(self.program.model, tensors))
         np.savez(folder / "weights.npz", **weights)
         np.savez(folder / "batch.npz", allow_pickle=False, **batch)
+        (folder / "device").write_text("cuda" if on_gpu else "cpu")
 
     @cached_property
     def _traced(self) -> jax.stages.Traced:
@@ -50,8 +56,12 @@ class JaxUpdate:
         return compile_step(self._traced)
 
     def __call__(self) -> float:
-        self.state, report = jax.block_until_ready(self._step(self.state, self.batch, {}))
-        return float(report.metrics["loss"])
+        losses = []
+        for _ in range(self.updates):
+            self.state, report = self._step(self.state, self.batch, {})
+            losses.append(report.metrics["loss"])
+        jax.block_until_ready(self.state)
+        return float(losses[0])
 
     def device_memory(self) -> int:
         return (jax.devices()[0].memory_stats() or {}).get("peak_bytes_in_use", 0)
@@ -60,6 +70,8 @@ class JaxUpdate:
         return {
             "device": jax.devices()[0].device_kind,
             "precision": self.precision,
+            "kernels": self.program.kernels.called,
+            "updates_per_turn": self.updates,
             "gflop_per_update": count_flops(self._traced.jaxpr.jaxpr) / 1e9,
             "matmul_gflops": _matmul_rate(self.precision) / 1e9,
         }

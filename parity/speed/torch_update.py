@@ -8,29 +8,44 @@ import torch
 from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 from torch import Tensor, nn
 
+from jaxtrain.errors import UsageError
 from parity import classifiers, dnw, superres
-from parity.speed.cases import UPDATES
+from parity.speed.cases import GPU_UPDATES, UPDATES
+from parity.speed.torch_attention import use_sdpa
 
 
 class TorchUpdate:
-    """With a fused optimizer, channels-last images and, on a GPU, bfloat16 and cuDNN's tuner."""
+    """On the device that jaxtrain took, with a fused optimizer and channels-last images.
 
-    def __init__(self, case: str, folder: Path, compiled: bool) -> None:
-        config, self.on_gpu = UPDATES[case], torch.cuda.is_available()
-        device = self.device = torch.device("cuda" if self.on_gpu else "cpu")
+    On a GPU it has bfloat16 and cuDNN's tuner, and if compiled, SDPA and CUDA graphs.
+    """
+
+    def __init__(self, case: str, folder: Path, compiled: bool, sdpa: bool = False) -> None:
+        device = self.device = torch.device((folder / "device").read_text())
+        config, self.on_gpu = UPDATES[case], device.type == "cuda"
+        if self.on_gpu and not torch.cuda.is_available():
+            raise UsageError(
+                f"jaxtrain runs on a GPU that PyTorch {torch.__version__} cannot use, so their "
+                "times would not compare. Install a CUDA build of PyTorch that suits the driver, "
+                "or set JAX_PLATFORMS=cpu."
+            )
         torch.backends.cudnn.benchmark = True
         torch.set_float32_matmul_precision("high" if self.on_gpu else "highest")
 
         with np.load(folder / "weights.npz") as weights:
             self.model = _create_model(config, dict(weights))
+        if sdpa or (compiled and self.on_gpu):
+            use_sdpa(self.model)
         self.model.to(device).train()
         self.model.to(memory_format=torch.channels_last)
         with np.load(folder / "batch.npz") as batch:
             self.batch = {name: torch.from_numpy(rows).to(device) for name, rows in batch.items()}
         self.mean, self.std = torch.tensor([IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD]).to(device)
-        self.images = config["batch_size"]
+        self.updates = GPU_UPDATES if self.on_gpu else 1
+        self.images = self.updates * len(next(iter(self.batch.values())))
         self.optimizer = _optimizer(self.model, config["optimizer"])
-        self.loss = torch.compile(self._loss) if compiled else self._loss
+        mode = "reduce-overhead" if self.on_gpu else None
+        self.loss = torch.compile(self._loss, mode=mode) if compiled else self._loss
 
     def _loss(self, batch: dict[str, Tensor]) -> Tensor:
         if "lq" in batch:
@@ -41,13 +56,18 @@ class TorchUpdate:
         return sum(costs.values(), nn.functional.cross_entropy(logits, batch["label"].long()))
 
     def __call__(self) -> float:
+        losses = [self._update() for _ in range(self.updates)]
+        return losses[0].item()  # which waits for the whole stream
+
+    def _update(self) -> Tensor:
+        torch.compiler.cudagraph_mark_step_begin()
         with torch.autocast(self.device.type, torch.bfloat16, enabled=self.on_gpu):
             loss = self.loss(self.batch)
         loss.backward()
         nn.utils.clip_grad_norm_(self.model.parameters(), 1.0, foreach=True)
         self.optimizer.step()
         self.optimizer.zero_grad()
-        return loss.item()  # which waits for the whole stream
+        return loss.detach().clone()  # a CUDA graph reuses its outputs
 
     def device_memory(self) -> int:
         return torch.cuda.max_memory_allocated() if self.on_gpu else 0

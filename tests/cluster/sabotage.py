@@ -36,4 +36,4 @@ if __name__ == "__main__":
 
     run.Plan, monitor.Monitor.follow, saving.seal = planning, following, sealing
     claim._VISIBLE_WITHIN_SECONDS = 1
-    commands.main(["train", *flags])
+    commands.run_process(["train", *flags])

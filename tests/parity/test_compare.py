@@ -10,7 +10,8 @@ from torch import nn
 import jaxtrain
 import parity
 from jaxtrain.layers.batch_norm import BatchNorm
-from jaxtrain.layers.standard import ACTIVATIONS, conv, layer_norm, linear
+from jaxtrain.layers.norm import LayerNorm
+from jaxtrain.layers.standard import ACTIVATIONS, conv, linear
 from parity.report import Check, Report, check_tensors
 
 RANDOM = torch.Generator().manual_seed(0)
@@ -31,7 +32,7 @@ def tokens(eps=1e-5, activation=ACTIVATIONS["gelu"], middle=linear):
     rngs = nnx.Rngs(0)
     return nnx.Sequential(
         linear(8, 8, rngs=rngs),
-        layer_norm(8, eps=eps, rngs=rngs),
+        LayerNorm(8, eps=eps, rngs=rngs),
         middle(8, 8, rngs=rngs),
         activation,
         linear(8, 3, rngs=rngs),
@@ -96,7 +97,7 @@ def test_a_map_is_paired_with_its_tokens():
         def __call__(self, images):
             return super().__call__(images).mean((1, 2))
 
-    model = Square(layer_norm(3, eps=1e-3, rngs=nnx.Rngs(0)))
+    model = Square(LayerNorm(3, eps=1e-3, rngs=nnx.Rngs(0)))
     assert parity.compare(Flat(nn.LayerNorm(3)), model, IMAGES).first_divergence == "0"
 
 

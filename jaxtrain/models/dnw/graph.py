@@ -2,16 +2,18 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jax.typing import ArrayLike, DTypeLike
+from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float
 
 from jaxtrain.interop.mapping import dotted
+from jaxtrain.layers.precision import autocast
 from jaxtrain.layers.selection import smallest
 from jaxtrain.layers.standard import fan_in_uniform
 from jaxtrain.models.dnw.options import GraphOptions
@@ -75,7 +77,6 @@ class Graph(nnx.Module):
             case "td" | "reg_td":
                 self.rngs = rngs["dropout"].fork()
         self.deterministic = False  # the switch of `train()` and `eval()`
-        self.dtype: DTypeLike | None = None
 
     def __call__(self) -> Edges:
         return self.sampler()(0)
@@ -88,7 +89,7 @@ class Graph(nnx.Module):
         edges = self._strong_edges()
         if self.kind not in ("td", "reg_td") or self.deterministic:
             return lambda count: edges
-        key, every_edge = self.rngs(), self._cast(self._magnitudes())
+        key, every_edge = self.rngs(), self._magnitudes()
         return lambda count: jnp.where(
             jax.random.bernoulli(jax.random.fold_in(key, count), self.rho, edges.shape),
             edges,
@@ -130,7 +131,7 @@ class Graph(nnx.Module):
             case "reg_td":
                 weak = smallest(weight, int(self.rate * weight.shape[1]))
                 weight = jnp.where(weak, 0, self._magnitudes())
-        return self._cast(weight)
+        return weight
 
     def _weak(self, weight: Array) -> Array:
         return smallest(weight.ravel(), int(self.rate * weight.size)).reshape(weight.shape)
@@ -143,13 +144,10 @@ class Graph(nnx.Module):
         weight = self.weight[...][..., 0, 0]
         return weight * jnp.sign(weight)  # `abs` has slope 1 at zero, where PyTorch's has 0
 
-    def _cast(self, edges: Edges) -> Edges:
-        return edges.astype(self.dtype or edges.dtype)
-
 
 def send(x: Float[Array, "*batch sources"], edges: Edges) -> Float[Array, "*batch targets"]:
-    """What each target receives: the weighted sum of its sources."""
-    return jnp.einsum("...s,ts->...t", x.astype(edges.dtype), edges)
+    """What each target receives: the weighted sum of its sources, in their precision."""
+    return autocast(partial(jnp.einsum, "...s,ts->...t"), x, edges, dtype=x.dtype)
 
 
 def find_graphs(model: nnx.Module) -> dict[str, Graph]:

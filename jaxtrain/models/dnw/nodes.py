@@ -9,6 +9,7 @@ from jaxtyping import Array, Float
 
 from jaxtrain.interop.mapping import Layout
 from jaxtrain.layers.batch_norm import BatchNorm
+from jaxtrain.layers.precision import autocast
 from jaxtrain.layers.standard import fan_in_uniform
 
 Maps = Float[Array, "batch height width nodes"]
@@ -29,14 +30,17 @@ class Filters(nnx.Module):
 
     def __call__(self, x: Maps, first: int = 0) -> Maps:
         """`x` holds consecutive nodes, from `first` on."""
-        nodes, dtype = x.shape[-1], self.dtype or self.kernel.dtype
+        kernel = self.kernel[..., first : first + x.shape[-1]]
+        return autocast(self._convolve, x, kernel, dtype=self.dtype or kernel.dtype)
+
+    def _convolve(self, x: Maps, kernel: Array) -> Maps:
         return jax.lax.conv_general_dilated(
-            x.astype(dtype),
-            self.kernel[..., first : first + nodes].astype(dtype),
+            x,
+            kernel,
             window_strides=(self.stride, self.stride),
             padding=((1, 1), (1, 1)),
             dimension_numbers=("NHWC", "HWIO", "NHWC"),
-            feature_group_count=nodes,
+            feature_group_count=x.shape[-1],
         )
 
 

@@ -6,8 +6,11 @@ import jax
 import jax.numpy as jnp
 import pydantic
 from flax import nnx
+from jax.typing import DTypeLike
 
-from jaxtrain.layers.standard import ACTIVATIONS, conv, dense, layer_norm, small_normal
+from jaxtrain.layers.attention import attend, split_heads
+from jaxtrain.layers.norm import LayerNorm
+from jaxtrain.layers.standard import ACTIVATIONS, conv, dense, small_normal
 from jaxtrain.models.superres import windows
 from jaxtrain.models.superres.network import Buffer, Maps
 from jaxtrain.models.superres.swinir import Block, Blocks, Mlp, Trunk, TrunkOptions
@@ -76,21 +79,25 @@ class OverlapBlock(nnx.Module):
         dim, window, reach = options.embed_dim, options.window_size, options.reach
         table = small_normal(rngs.params(), ((window + reach - 1) ** 2, heads))
         self.relative_position_bias_table = nnx.Param(table)
-        self.norm1 = layer_norm(dim, rngs=rngs)
+        self.norm1 = LayerNorm(dim, rngs=rngs)
         self.qkv = dense(dim, 3 * dim, use_bias=options.qkv_bias, rngs=rngs)
         self.proj = dense(dim, dim, rngs=rngs)
-        self.norm2 = layer_norm(dim, rngs=rngs)
+        self.norm2 = LayerNorm(dim, rngs=rngs)
         self.mlp = Mlp(options, 0.0, rngs)
         self.window, self.reach, self.scale = window, reach, options.qk_scale
+        self.dtype: DTypeLike | None = None
 
     def __call__(self, x: Maps) -> Maps:
-        q, k, v = jnp.split(self.qkv(self.norm1(x)), 3, axis=-1)
-        k, v = (windows.overlapping_windows(maps, self.window, self.reach) for maps in (k, v))
+        x, normed = self.norm1.add(x, None, self.dtype)
+        q, kv = jnp.split(self.qkv(normed), [x.shape[-1]], axis=-1)
         index = windows.overlap_index(self.window, self.reach)
         bias = windows.position_bias(self.relative_position_bias_table[...], index)
-        mixed = windows.attend(windows.split_windows(q, self.window), k, v, bias, self.scale)
-        x = x + self.proj(windows.join_windows(mixed, self.window, x.shape[1]))
-        return x + self.mlp(self.norm2(x))
+        q = split_heads(windows.split_windows(q, self.window), 1, len(bias))
+        kv = split_heads(windows.overlapping_windows(kv, self.window, self.reach), 2, len(bias))
+        mixed = attend([q, kv], scale=self.scale, bias=bias).output
+        update = self.proj(windows.join_windows(mixed, self.window, x.shape[1]))
+        x, normed = self.norm2.add(x, update, self.dtype)
+        return x + self.mlp(normed)
 
 
 class HAT(Trunk):

@@ -11,10 +11,10 @@ import pydantic
 from einops import rearrange
 from flax import nnx
 
+from jaxtrain.layers.attention import attend
 from jaxtrain.layers.spectral_norm import SpectralConv
 from jaxtrain.layers.standard import conv, dropout, group_norm, linear
 from jaxtrain.models.superres.network import Maps, Network, drop_path_rates
-from jaxtrain.models.superres.windows import attend
 from jaxtrain.schema import Count, Fraction, Options, Several, Size
 
 _GROUPS, _HEAD_SIZE, _LAST_WIDTH = 4, 32, 100
@@ -48,7 +48,7 @@ class DepthwiseMixer(nnx.Module):
 
 
 class AttentionMixer(nnx.Module):
-    """The whole map is one window."""
+    """Every pixel attends to the whole map."""
 
     def __init__(self, dim: int, rngs: nnx.Rngs) -> None:
         inner = max(dim // _HEAD_SIZE, 1) * _HEAD_SIZE
@@ -56,9 +56,8 @@ class AttentionMixer(nnx.Module):
         self.proj = linear(inner, dim, use_bias=False, rngs=rngs)
 
     def __call__(self, x: Maps) -> Maps:
-        q, k, v = rearrange(self.qkv(x), "b h w (qkv c) -> qkv b 1 (h w) c", qkv=3)
-        no_bias = jnp.zeros((1, q.shape[-1] // _HEAD_SIZE, 1, 1), jnp.float32)
-        return self.proj(attend(q, k, v, no_bias).reshape(*x.shape[:3], -1))
+        qkv = rearrange(self.qkv(x), "b h w (qkv n d) -> b (h w) qkv n d", qkv=3, d=_HEAD_SIZE)
+        return self.proj(attend([qkv]).output.reshape(*x.shape[:3], -1))
 
 
 class Block(nnx.Module):

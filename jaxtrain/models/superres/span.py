@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 import pydantic
 from flax import nnx
-from flax.nnx.nn.dtypes import promote_dtype
 from jax.typing import DTypeLike
 
 from jaxtrain.errors import UsageError
 from jaxtrain.layers.pixel_shuffle import PixelShuffle
+from jaxtrain.layers.precision import autocast
 from jaxtrain.layers.standard import Activation, conv, dropout, small_normal
 from jaxtrain.models.superres.dysample import DySample
 from jaxtrain.models.superres.network import (
@@ -80,9 +80,7 @@ class FoldedConv(nnx.Module):
         layers: list[Any] = [self.sk, *self.conv]
         with jax.default_matmul_precision("highest"):
             folded = _fold([(layer.kernel[...], layer.bias[...]) for layer in layers])
-        x, kernel, bias = promote_dtype((x, *folded), dtype=self.dtype)
-        numbers = ("NHWC", "HWIO", "NHWC")
-        return bias + jax.lax.conv_general_dilated(x, kernel, (1, 1), "SAME", None, None, numbers)
+        return autocast(_convolve, x, *folded, dtype=self.dtype)
 
     def torch_refresh(self, tensors: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
         exact = {name: array.astype(np.float64) for name, array in tensors.items()}
@@ -92,6 +90,11 @@ class FoldedConv(nnx.Module):
         )
         folded = {"eval_conv.weight": kernel.transpose(3, 2, 0, 1), "eval_conv.bias": bias}
         return {name: a.astype(tensors[name].dtype, order="C") for name, a in folded.items()}
+
+
+def _convolve(x: Maps, kernel: jax.Array, bias: jax.Array) -> Maps:
+    numbers = ("NHWC", "HWIO", "NHWC")
+    return bias + jax.lax.conv_general_dilated(x, kernel, (1, 1), "SAME", None, None, numbers)
 
 
 def _fold(branches: Sequence[tuple[Any, Any]]) -> tuple[Any, Any]:

@@ -7,9 +7,12 @@ import jax
 import jax.numpy as jnp
 import pydantic
 from flax import nnx
+from jax.typing import DTypeLike
 
+from jaxtrain.layers.attention import attend, split_heads
+from jaxtrain.layers.norm import LayerNorm
 from jaxtrain.layers.pixel_shuffle import PixelShuffle, repeat_pixels
-from jaxtrain.layers.standard import ACTIVATIONS, conv, dense, dropout, layer_norm, small_normal
+from jaxtrain.layers.standard import ACTIVATIONS, conv, dense, dropout, small_normal
 from jaxtrain.models.superres import windows
 from jaxtrain.models.superres.network import (
     Buffer,
@@ -109,11 +112,11 @@ class Attention(nnx.Module):
         _, height, width, _ = x.shape
         index = windows.window_index(self.window)
         bias = windows.position_bias(self.relative_position_bias_table[...], index)
-        if self.shift:
-            bias += windows.shift_mask(height, width, self.window)[:, None]
+        mask = windows.shift_mask(height, width, self.window) if self.shift else None
         tiles = windows.split_windows(jnp.roll(x, -self.shift, axis=(1, 2)), self.window)
-        q, k, v = jnp.split(self.qkv(tiles), 3, axis=-1)
-        tiles = self.drop(self.proj(windows.attend(q, k, v, bias, self.scale, self.attn_drop)))
+        qkv = split_heads(self.qkv(tiles), 3, len(bias))
+        found = attend([qkv], scale=self.scale, bias=bias, mask=mask, drop=self.attn_drop)
+        tiles = self.drop(self.proj(found.output))
         return jnp.roll(windows.join_windows(tiles, self.window, height), self.shift, axis=(1, 2))
 
 
@@ -144,19 +147,21 @@ class Block(nnx.Module):
         *,
         rngs: nnx.Rngs,
     ) -> None:
-        self.norm1 = layer_norm(options.embed_dim, rngs=rngs)
+        self.norm1 = LayerNorm(options.embed_dim, rngs=rngs)
         self.attn = Attention(options, heads, shifted, rngs)
         self.conv_block, self.conv_scale = conv_block, conv_scale
-        self.norm2 = layer_norm(options.embed_dim, rngs=rngs)
+        self.norm2 = LayerNorm(options.embed_dim, rngs=rngs)
         self.mlp = Mlp(options, options.drop_rate, rngs)
         self.drop_path = dropout(drop_path, shared=(1, 2, 3), rngs=rngs)
+        self.dtype: DTypeLike | None = None
 
     def __call__(self, x: Maps) -> Maps:
-        normed = self.norm1(x)
-        x = x + self.drop_path(self.attn(normed))
+        x, normed = self.norm1.add(x, None, self.dtype)
+        update = self.drop_path(self.attn(normed))
         if self.conv_block is not None:
-            x = x + self.conv_scale * self.conv_block(normed)
-        return x + self.drop_path(self.mlp(self.norm2(x)))
+            x, update = x + update, self.conv_scale * self.conv_block(normed)
+        x, normed = self.norm2.add(x, update, self.dtype)
+        return x + self.drop_path(self.mlp(normed))
 
 
 class Blocks(Network):
@@ -197,7 +202,7 @@ class PatchEmbed(nnx.Module):
     """Each pixel is a token, so only the norm is left of it."""
 
     def __init__(self, dim: int, rngs: nnx.Rngs) -> None:
-        self.norm = layer_norm(dim, rngs=rngs)
+        self.norm = LayerNorm(dim, rngs=rngs)
 
     def __call__(self, x: Maps) -> Maps:
         return self.norm(x)
@@ -222,7 +227,7 @@ class Trunk(Generator):
         self.layers = nnx.Sequential(
             *(Group(make_blocks(heads, own), options, rngs) for heads, own in groups)
         )
-        self.norm = layer_norm(dim, rngs=rngs)
+        self.norm = LayerNorm(dim, rngs=rngs)
         self.conv_after_body = _closing_conv(options, rngs)
         self.upsampler = options.upsampler
         self._build_head(dim, colours, rngs)

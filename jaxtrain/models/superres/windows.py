@@ -1,16 +1,13 @@
 """Attention within windows of a map (Liu et al., arXiv:2103.14030), for SwinIR and HAT."""
 
-from collections.abc import Callable
 from functools import cache
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from einops import rearrange
-from flax import nnx
 from jaxtyping import Array, Float, Int
 
-from jaxtrain.layers.standard import at_least_float32
 from jaxtrain.models.superres.network import Maps
 
 Windows = Float[Array, "batch windows pixels channels"]
@@ -37,25 +34,10 @@ def overlapping_windows(x: Maps, window: int, reach: int) -> Windows:
     return rearrange(x, "b h p w q c -> b (h w) (p q) c")
 
 
-def attend(
-    q: Windows,
-    k: Windows,
-    v: Windows,
-    bias: Float[Array, "#windows heads queries keys"],
-    scale: float | None = None,
-    drop: Callable[[Array], Array] = nnx.identity,
-) -> Windows:
-    # `jax.nn.dot_product_attention` has no dropout, and on a CPU it is slower and lacks float16.
-    q, k, v = (rearrange(x, "b w n (h d) -> b w h n d", h=bias.shape[1]) for x in (q, k, v))
-    logits = at_least_float32(q * (scale or q.shape[-1] ** -0.5) @ k.mT) + bias
-    weights = drop(jax.nn.softmax(logits)).astype(v.dtype)
-    return rearrange(weights @ v, "b w h n d -> b w n (h d)")
-
-
 def position_bias(
     table: Float[Array, "offsets heads"], index: Int[np.ndarray, "queries keys"]
-) -> Float[Array, "1 heads queries keys"]:
-    return rearrange(table[index], "q k h -> 1 h q k")
+) -> Float[Array, "heads queries keys"]:
+    return rearrange(table[index], "q k h -> h q k")
 
 
 @cache

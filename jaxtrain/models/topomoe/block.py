@@ -2,16 +2,18 @@
 
 from functools import partial
 
-import jax
 import jax.numpy as jnp
-from einops import rearrange
 from flax import nnx
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
+from jaxtrain.layers.attention import Projection, attend, split_heads
+from jaxtrain.layers.norm import LayerNorm
+from jaxtrain.layers.precision import autocast
 from jaxtrain.layers.probe import Probe
-from jaxtrain.layers.standard import at_least_float32, dense, dropout, layer_norm
+from jaxtrain.layers.standard import dense, dropout
 from jaxtrain.models.topomoe.linear import SquareLinear
-from jaxtrain.models.topomoe.mlp import Maps, Tokens, create_mlp
+from jaxtrain.models.topomoe.mlp import Maps, SoftMoE, Tokens, create_mlp
 from jaxtrain.models.topomoe.options import Family, StagePlan, TopoMoEOptions
 from jaxtrain.models.topomoe.topography import WiringCost
 
@@ -34,48 +36,67 @@ class Attention(nnx.Module):
     def __call__(
         self, x: Tokens, context: Context, wiring: WiringCost | None, probe: Probe
     ) -> Tokens:
-        q, k, v = (
-            rearrange(projected, "b n (h d) -> b h n d", h=self.heads)
-            for projected in (self.q(x), self.k(context), self.v(context))
+        if context is x and isinstance(self.q, nnx.Linear):
+            projections = [self._project(x, self.q, self.k, self.v)]
+        else:
+            queries = split_heads(self.q(x), 1, self.heads)
+            projections = [queries, self._project(context, self.k, self.v)]
+        found = attend(
+            projections,
+            drop=self.attn_drop,
+            cost=wiring.weight[...] if wiring is not None and "losses" in probe else None,
+            entropy="attn_entropy" in probe,
+            weights="attention" in probe,
         )
-        logits = jnp.einsum("bhqd,bhkd->bhqk", q * q.shape[-1] ** -0.5, k)
-        # The softmax and what reads it stay in float32 under mixed precision.
-        weights = self.attn_drop(jax.nn.softmax(at_least_float32(logits)))
-
-        probe.record("attention", lambda: weights)
-        probe.record("attn_entropy", lambda: _mean_entropy(weights), "attn_entropy")
+        probe.record("attention", lambda: found.weights)
+        probe.record("attn_entropy", lambda: found.entropy.mean(axis=(1, 2)), "attn_entropy")
         if wiring is not None:
-            wiring.charge(weights, probe)
+            wiring.charge(lambda: found.cost, probe)
+        return self.proj_drop(self.proj(found.output))
 
-        mixed = rearrange(weights.astype(v.dtype) @ v, "b h n d -> b n (h d)")
-        return self.proj_drop(self.proj(mixed))
+    def _project(self, x: Array, *layers: nnx.Linear) -> Projection:
+        """The layers as one product, which reads `x` once and gives it one gradient."""
 
+        def product(x: Array, *weights: Array) -> Array:
+            kernel, bias = jnp.concatenate(weights[::2], axis=1), jnp.concatenate(weights[1::2])
+            return x @ kernel + bias
 
-def _mean_entropy(weights: Float[Array, "batch heads queries keys"]) -> Float[Array, " batch"]:
-    return -jnp.sum(weights * jnp.log(weights + 1e-8), axis=-1).mean(axis=(1, 2))
+        weights = []
+        for layer in layers:
+            bias = jnp.zeros(layer.out_features) if layer.bias is None else layer.bias[...]
+            weights += [layer.kernel[...], bias]
+        return split_heads(
+            autocast(product, x, *weights, dtype=self.k.dtype), len(layers), self.heads
+        )
 
 
 class Block(nnx.Module):
+    """It takes and gives the residual stream with its last update, which the next norm adds."""
+
     def __init__(
         self, family: Family, options: TopoMoEOptions, stage: StagePlan, *, rngs: nnx.Rngs
     ) -> None:
-        self.norm1 = layer_norm(options.embed_dim, rngs=rngs)
+        self.norm1 = LayerNorm(options.embed_dim, rngs=rngs)
         self.attn = Attention(options, stage.experts if family == "quadmoe" else 1, rngs=rngs)
-        self.norm2 = layer_norm(options.embed_dim, rngs=rngs)
+        self.norm2 = LayerNorm(options.embed_dim, rngs=rngs)
         self.mlp = create_mlp(family, options, stage, rngs)
+        self.dtype: DTypeLike | None = None
 
     def __call__(
         self,
         x: Tokens,
+        update: Tokens | None,
         context: Context | None,
         maps: Maps | None,
         wiring: WiringCost | None,
         *,
         probe: Probe,
-    ) -> Tokens:
-        queries = self.norm1(x)
-        keys = queries if context is None else self.norm1(context)
-        x = x + self.attn(queries, keys, wiring, probe.at("attn"))
-        x = x + self.mlp(self.norm2(x), maps, probe.at("mlp"))
-        probe.record("features", lambda: x)
-        return x
+    ) -> tuple[Tokens, Tokens]:
+        x, queries = self.norm1.add(x, update, self.dtype)
+        keys = queries if context is None else self.norm1.add(context, None, self.dtype)[1]
+        update = self.attn(queries, keys, wiring, probe.at("attn"))
+        # Soft MoE routes in float32.
+        x, normed = self.norm2.add(x, update, None if isinstance(self.mlp, SoftMoE) else self.dtype)
+        update = self.mlp(normed, maps, probe.at("mlp"))
+        probe.record("features", lambda: x + update)
+        return x, update

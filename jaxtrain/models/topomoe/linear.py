@@ -6,11 +6,12 @@ import jax
 import jax.numpy as jnp
 from einops import rearrange
 from flax import nnx
-from flax.nnx.nn.dtypes import promote_dtype
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from jaxtrain.layers.locality import on_each_device
+from jaxtrain.layers.mixing import mix_experts
+from jaxtrain.layers.precision import autocast
 from jaxtrain.layers.standard import small_normal
 
 
@@ -26,10 +27,6 @@ class _Experts(nnx.Module):
         self.bias = nnx.Param(jnp.zeros((experts, out_dim))) if use_bias else nnx.data(None)
         self.dtype: DTypeLike | None = None
 
-    def _operands(self, x: Array) -> tuple[Array, Array, Array | None]:
-        bias = None if self.bias is None else self.bias[...]
-        return promote_dtype((x, self.kernel[...], bias), dtype=self.dtype)
-
 
 class ExpertLinear(_Experts):
     """Each expert maps its own share of the tokens."""
@@ -37,9 +34,12 @@ class ExpertLinear(_Experts):
     def __call__(
         self, x: Float[Array, "batch experts share in_dim"]
     ) -> Float[Array, "batch experts share out_dim"]:
-        x, kernel, bias = self._operands(x)
-        y = jnp.einsum("besi,eio->beso", x, kernel)
-        return y if bias is None else y + bias[:, None]
+        def product(x: Array, kernel: Array, bias: Array | None) -> Array:
+            y = jnp.einsum("besi,eio->beso", x, kernel)
+            return y if bias is None else y + bias[:, None]
+
+        bias = None if self.bias is None else self.bias[...]
+        return autocast(product, x, self.kernel[...], bias, dtype=self.dtype)
 
 
 class SquareLinear(ExpertLinear):
@@ -63,19 +63,20 @@ class MixedLinear(_Experts):
     def __call__(
         self, x: Float[Array, "batch tokens in_dim"], maps: Float[Array, "tokens experts"]
     ) -> Float[Array, "batch tokens out_dim"]:
-        x, kernel, bias = self._operands(x)
-        maps = maps.astype(x.dtype)
-        y = on_each_device(_mix, x, kernel, maps)
-        return y if bias is None else y + maps @ bias
+        bias = None if self.bias is None else self.bias[...]
+        x = x.astype(self.dtype or jnp.result_type(x, self.kernel[...]))
+        return on_each_device(_mixed_linear, x, self.kernel[...], bias, maps)
 
 
 @jax.checkpoint  # what it expands is cheap to make again, and far larger than its input
-def _mix(x: Array, kernel: Array, maps: Array) -> Array:
+def _mixed_linear(x: Array, kernel: Array, bias: Array | None, maps: Array) -> Array:
     batch, experts = len(x), len(kernel)
     # Products per position and weight: experts + batch when the kernels are mixed first, and
     # experts · batch when the outputs are. The first also stores a kernel per position.
     if 2 * (experts + batch) < experts * batch:
         # With positions first, neither pass has to transpose those kernels.
-        kernels = (maps @ kernel.reshape(experts, -1)).reshape(len(maps), *kernel.shape[1:])
-        return (x.swapaxes(0, 1) @ kernels).swapaxes(0, 1)
-    return jnp.einsum("bneo,ne->bno", jnp.einsum("bni,eio->bneo", x, kernel), maps)
+        y = (x.swapaxes(0, 1) @ mix_experts(maps, kernel, x.dtype)).swapaxes(0, 1)
+    else:
+        outputs = jnp.einsum("bni,eio->bneo", x, kernel.astype(x.dtype))
+        y = jnp.einsum("bneo,ne->bno", outputs, maps.astype(x.dtype))
+    return y if bias is None else y + mix_experts(maps, bias, x.dtype)

@@ -7,10 +7,11 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from jaxtrain.errors import UsageError
+from jaxtrain.layers.norm import LayerNorm, added
 from jaxtrain.layers.patches import PatchEmbed
 from jaxtrain.layers.probe import NO_PROBE, Probe
 from jaxtrain.layers.remat import rematerialized
-from jaxtrain.layers.standard import dense, dropout, layer_norm, small_normal
+from jaxtrain.layers.standard import dense, dropout, small_normal
 from jaxtrain.models.topomoe.block import Block
 from jaxtrain.models.topomoe.mlp import Tokens
 from jaxtrain.models.topomoe.options import Family, StagePlan, TopoMoEOptions
@@ -58,12 +59,12 @@ class Stage(nnx.Module):
         if maps is not None:
             probe.record("experts", lambda: maps, "maps")
 
-        wiring = self.in_wiring_cost
+        wiring, update = self.in_wiring_cost, None
         for index, block in enumerate(self.blocks):
             call = partial(rematerialized, block) if self.remat else block
-            x = call(x, context, maps, wiring, probe=probe.at(f"blocks.{index}"))
+            x, update = call(x, update, context, maps, wiring, probe=probe.at(f"blocks.{index}"))
             context, wiring = None, self.wiring_cost
-        return x, grid
+        return added(x, update), grid
 
     def _pool(
         self, x: Array, grid: Grid, in_grid: Grid, probe: Probe
@@ -80,8 +81,8 @@ class Stage(nnx.Module):
             return x, None
         weights = jnp.broadcast_to(self.pool(grid, in_grid if self.static_pool else x), shape)
         probe.record("pool", lambda: weights)
-        if self.in_wiring_cost is not None:
-            self.in_wiring_cost.charge(weights, probe)
+        if (wiring := self.in_wiring_cost) is not None:
+            wiring.charge(lambda: wiring.of_rows(weights), probe)
         return weights @ x, x
 
 
@@ -100,7 +101,7 @@ class TopoMoE(nnx.Module):
         self.stages = nnx.List(
             Stage(family, options, plan, rngs=rngs) for plan in options.stages(family)
         )
-        self.norm = layer_norm(dim, rngs=rngs)
+        self.norm = LayerNorm(dim, rngs=rngs)
         self.head_drop = dropout(options.drop_rate, rngs=rngs)
         self.head = dense(dim, options.num_classes, rngs=rngs) if options.num_classes else None
         self.family = family

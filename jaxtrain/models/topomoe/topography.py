@@ -1,5 +1,7 @@
 """What gives tokens a place on a grid: pools, expert maps and wiring costs."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -58,12 +60,14 @@ class WiringCost(nnx.Module):
         self.weight = nnx.Variable(jnp.asarray(cost, jnp.float32))
         self.strength = strength
 
-    def charge(self, weights: Float[Array, "batch ... queries keys"], probe: Probe) -> None:
-        def cost() -> Float[Array, " batch"]:
-            per_query = jnp.sum(self.weight[...] * weights, axis=-1)
-            return self.strength * reduce(per_query, "b ... -> b", "mean")
+    def of_rows(self, weights: Float[Array, "... queries keys"]) -> Float[Array, "... queries"]:
+        return jnp.sum(self.weight[...] * weights, axis=-1)
 
-        probe.record("losses", cost, "wiring_cost")
+    def charge(self, rows: Callable[[], Float[Array, "batch ... queries"]], probe: Probe) -> None:
+        """Record the loss of each example, from the costs of its rows of weights."""
+        probe.record(
+            "losses", lambda: self.strength * reduce(rows(), "b ... -> b", "mean"), "wiring_cost"
+        )
 
 
 def _positions(side: int) -> Float[np.ndarray, "positions 2"]:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.interpreters import mlir
 
-from jaxtrain.cpu import convolutions, pooling, products, remat
+from jaxtrain.backends.cpu import convolutions, pooling, products, remat
 
 
 @cache

@@ -4,7 +4,7 @@ import pytest
 import torch
 from flax import nnx
 
-from jaxtrain.cpu.lowering import install_rewrites
+from jaxtrain.backends.cpu.lowering import install_rewrites
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 
-from jaxtrain.cpu.lowering import install_rewrites
+from jaxtrain.backends.cpu.lowering import install_rewrites
 from tests import tiny
 
 install_rewrites()

@@ -1,8 +1,8 @@
 import jax
 import numpy as np
 
-from jaxtrain.cpu import compiler
-from jaxtrain.cpu.lowering import install_rewrites
+from jaxtrain.backends.cpu import compiler
+from jaxtrain.backends.cpu.lowering import install_rewrites
 
 
 def test_a_weight_gradient_sums_over_one_axis_and_only_on_cpus():

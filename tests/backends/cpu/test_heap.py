@@ -7,7 +7,7 @@ import pytest
 # The heap's settings cannot be undone, so this has a process of its own.
 STRANDING = """
 import time
-from jaxtrain.cpu import heap
+from jaxtrain.backends.cpu import heap
 
 SIZE = 2**28
 heap.keep_freed_memory()

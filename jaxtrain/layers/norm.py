@@ -1,0 +1,73 @@
+"""Layer normalisation, which can take over the residual addition before it."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+from jax.typing import DTypeLike
+
+from jaxtrain.backends.cuda import kernels
+from jaxtrain.backends.cuda import norm as pallas
+from jaxtrain.layers.locality import on_each_device
+from jaxtrain.layers.standard import at_least_float32
+
+
+class LayerNorm(nnx.LayerNorm):
+    """`torch.nn.LayerNorm` over the last axis. It computes in float32 or better."""
+
+    def __init__(self, dim: int, *, eps: float = 1e-5, rngs: nnx.Rngs) -> None:
+        super().__init__(dim, epsilon=eps, rngs=rngs)
+
+    def __call__(self, x: Array) -> Array:  # type: ignore[override]
+        return self.add(x, None)[1]
+
+    def add(
+        self, x: Array, update: Array | None, dtype: DTypeLike | None = None
+    ) -> tuple[Array, Array]:
+        """The residual stream `x + update`, and its norm as the `dtype` that the next layer takes.
+
+        On a GPU that is one pass over memory. Carry on with the stream that is returned, even
+        without an update, so that the backward pass also adds its two gradients in one.
+        """
+        assert self.scale is not None
+        assert self.bias is not None
+        arguments = (x, update), self.scale[...], self.bias[...]
+        dtype = jnp.dtype(dtype or jnp.result_type(x, self.scale[...], jnp.float32))
+        fits = x.ndim > 1 and x.shape[-1] <= pallas.WIDEST
+        choices = {"norm": pallas.add_and_norm} if fits else {}
+        if fused := kernels.select(choices, plain_norm, arguments, eps=self.epsilon, dtype=dtype):
+            return on_each_device(fused, *arguments)
+        return plain_norm(*arguments, eps=self.epsilon, dtype=dtype)
+
+
+def plain_norm(
+    batch: tuple[Array, Array | None], scale: Array, bias: Array, *, eps: float, dtype: DTypeLike
+) -> tuple[Array, Array]:
+    total = added(*batch)
+    return total, (_standardized(at_least_float32(total), eps) * scale + bias).astype(dtype)
+
+
+def added(x: Array, update: Array | None) -> Array:
+    """The residual stream, with an update that no norm has added yet."""
+    return x if update is None else x + update
+
+
+def _standardize(x: Array, eps: float) -> tuple[Array, Array]:
+    """Along the last axis: (x − mean) / deviation, and 1 / deviation."""
+    centred = x - x.mean(-1, keepdims=True)  # E[x²] − E[x]² cancels badly when the mean is large
+    inverse = jax.lax.rsqrt((centred * centred).mean(-1, keepdims=True) + eps)
+    return centred * inverse, inverse
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _standardized(x: Array, eps: float) -> Array:
+    return _standardize(x, eps)[0]
+
+
+@_standardized.defjvp
+def _in_closed_form(eps: float, x: tuple[Array], change: tuple[Array]) -> tuple[Array, Array]:
+    """So the backward pass keeps one full-size array, and reads it twice."""
+    (y, inverse), (dx,) = _standardize(*x, eps), change
+    return y, inverse * (dx - dx.mean(-1, keepdims=True) - y * (y * dx).mean(-1, keepdims=True))
