@@ -51,7 +51,7 @@ def abridge(items: Iterable[object], limit: int = 5) -> str:
 
 def headline(error: BaseException) -> str:
     """An exception's type and the first line of its message."""
-    return ": ".join([type(error).__name__, *str(error).strip().splitlines()[:1]])
+    return ": ".join([type(error).__name__, *str(error).strip().splitlines()[:1]]).rstrip(".")
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -23,6 +23,8 @@ _GPU: dict[str, Any] = {
     # it, which the autotuner does not count.
     "xla_gpu_enable_triton_gemm": False,
     "xla_gpu_enable_cublaslt": True,
+    # It would join the activations of products that share a weight, and cut the result up again.
+    "xla_gpu_dot_merger_threshold_mb": 0,
 }
 _SEVERAL_GPUS: dict[str, Any] = {
     "xla_gpu_enable_latency_hiding_scheduler": True,

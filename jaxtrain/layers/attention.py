@@ -67,7 +67,7 @@ def attend(
     choices: dict[str, Any] = {}
     if not weights and width <= _WIDEST_HEAD:
         has_extras = entropy or any(x is not None for x in (kept, bias, mask, cost))
-        if not has_extras and cudnn.serves(projections[0]):
+        if not has_extras and cudnn.serves(projections):
             choices["cudnn_attention"] = cudnn.attention
         choices["attention"] = pallas.attention
     if fused := kernels.select(choices, plain_attention, arguments, **options):

@@ -10,6 +10,7 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from jaxtrain.layers.batch_norm import BatchNorm
+from jaxtrain.layers.pooling import max_pool
 from jaxtrain.layers.probe import NO_PROBE, Probe
 from jaxtrain.layers.remat import rematerialized
 from jaxtrain.layers.standard import check_images, conv, dropout, kaiming_normal, linear
@@ -103,7 +104,7 @@ class ResNet(nnx.Module):
     ) -> Float[Array, "batch *grid classes"]:
         check_images(images, self.in_chans)
         x = jax.nn.relu(self.bn1(self.conv1(images)))
-        x = nnx.max_pool(x, (3, 3), strides=(2, 2), padding=((1, 1), (1, 1)))
+        x = max_pool(x, 3, 2, 1)
         for name in ("layer1", "layer2", "layer3", "layer4"):
             for block in getattr(self, name):
                 x = (partial(rematerialized, block) if self.remat else block)(x, probe=probe)

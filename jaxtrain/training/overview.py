@@ -3,6 +3,7 @@
 import math
 import subprocess
 from collections.abc import Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -64,7 +65,7 @@ def dry_run(
     Nothing is written but the compiled program's text, to `hlo`.
     """
     settings = task.settings
-    with runtime.configured(settings):
+    with runtime.configured(settings), runtime.uncached() if target else nullcontext():
         if jax.default_backend() == "cpu" and not target:
             driver.check_cpu_is_meant()
         plan = Plan(task, callbacks, target)

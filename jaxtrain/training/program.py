@@ -108,9 +108,13 @@ class Program:
             log.warning(f"The fused kernel '{name}' is not used: {faults[name]}.")
         return traced
 
+    @property
+    def _runs_kernels(self) -> bool:
+        return not (self.kernels.interpret or self.layout.is_described)
+
     def _kernel_faults(self) -> dict[str, str]:
         """Those that any process finds, since all must run the same step."""
-        if self.kernels.interpret or not self.kernels.calls or self.layout.is_described:
+        if not (self.kernels.calls and self._runs_kernels):
             return {}
         found = job.exchange(self.kernels.faults(self.layout.device))
         return {name: fault for faults in found for name, fault in faults.items()}

@@ -19,6 +19,19 @@ def configured(settings: Settings) -> Iterator[None]:
         yield
 
 
+@contextmanager
+def uncached() -> Iterator[None]:
+    """For programs that are compiled for absent GPUs. They are not tuned, and cannot be loaded."""
+    before = jax.config.values["jax_enable_compilation_cache"]
+    jax.config.update("jax_enable_compilation_cache", False)
+    compilation_cache.reset_cache()
+    try:
+        yield
+    finally:
+        jax.config.update("jax_enable_compilation_cache", before)
+        compilation_cache.reset_cache()
+
+
 def enable_compilation_cache() -> None:
     """Keep compiled programs in the user's cache folder, unless JAX was told of another."""
     # In a job only the first process fills a cache, so one that is not shared would split them.

@@ -1,25 +1,36 @@
 """`python -m tests.cluster.sabotage FAULT FLAGS`: jaxtrain.main, with a fault at a set moment.
 
-FAULT is `none` or ACTION@MOMENT. An action is a signal's name or `raise`. A moment is `start`,
-`step=N`, or `save=N`, when the arrays are written and not yet sealed.
+FAULT is `none` or ACTION@MOMENT. An action is a signal's name, `raise` or `hang`. A moment is
+`start`, `compile` (which then never ends), `step=N`, `validation=N`, or `save=N`, when the arrays
+are written and not yet sealed.
 """
 
 import os
 import signal
 import sys
+import threading
 
 if __name__ == "__main__":
+    import jax
+
     from jaxtrain import commands
-    from jaxtrain.training import claim, monitor, run, saving
+    from jaxtrain.cluster.failure import FailureWatch
+    from jaxtrain.training import claim, monitor, run, saving, validation
 
     fault, *flags = sys.argv[1:]
     name, _, moment = fault.partition("@")
     plan, follow, seal = run.Plan, monitor.Monitor.follow, saving.seal
 
+    watches, watching = [], FailureWatch.watching
+    FailureWatch.watching = lambda self: watches.append(self) or watching(self)
+
     def strike(now):
         if now == moment:
             if name == "raise":
                 raise RuntimeError("the planted fault")
+            if name == "hang":
+                watches[0].stall_seconds = 3  # only now, so that a slow start cannot exceed it
+                threading.Event().wait()
             os.kill(os.getpid(), signal.Signals[name])
 
     def planning(*args):
@@ -34,6 +45,19 @@ if __name__ == "__main__":
         strike(f"save={record.step}")
         seal(folder, record)
 
+    def scoring(self, state, step, *args):
+        strike(f"validation={step}")
+        return score(self, state, step, *args)
+
+    def compiling(self):
+        if threading.current_thread() is threading.main_thread():
+            return compile_now(self)
+        strike("compile")
+        return threading.Event().wait()
+
+    score, validation.Validator.score = validation.Validator.score, scoring
+    if moment == "compile":
+        compile_now, jax.stages.Lowered.compile = jax.stages.Lowered.compile, compiling
     run.Plan, monitor.Monitor.follow, saving.seal = planning, following, sealing
     claim._VISIBLE_WITHIN_SECONDS = 1
     commands.run_process(["train", *flags])

@@ -11,8 +11,7 @@ from jaxtrain.cluster.launch import detect
 from jaxtrain.training.sharding import Layout, group_by_host
 from tests.conftest import ROOT
 
-GPUS = {"CUDA_VISIBLE_DEVICES": "0,1,2,3"}
-SLURM = GPUS | {
+SLURM = {
     "SLURM_JOB_ID": "71",
     "SLURM_STEP_ID": "0",
     "SLURM_STEP_NODELIST": "gpu-a[007-008,011],login",
@@ -29,34 +28,32 @@ PER_GPU = SLURM | {
     "SLURM_PROCID": "6",
     "SLURM_LOCALID": "2",
 }
-MPI = GPUS | {
+MPI = {
     "OMPI_COMM_WORLD_SIZE": "4",
     "OMPI_COMM_WORLD_RANK": "3",
     "OMPI_COMM_WORLD_LOCAL_SIZE": "2",
     "OMPI_COMM_WORLD_LOCAL_RANK": "1",
 }
-TORCH = GPUS | {"RANK": "5", "WORLD_SIZE": "8", "LOCAL_RANK": "1", "MASTER_ADDR": "head"}
+TORCH = {"RANK": "5", "WORLD_SIZE": "8", "LOCAL_RANK": "1", "MASTER_ADDR": "head"}
 
 
 @pytest.mark.parametrize(
-    ("environment", "size", "rank", "host", "gpus"),
+    ("environment", "size", "rank", "host", "one_host"),
     [
-        (SLURM, 4, 1, "gpu-a007", None),
-        (PER_GPU, 16, 6, "gpu-a007", (2,)),
-        (PER_GPU | {"CUDA_VISIBLE_DEVICES": "2"}, 16, 6, "gpu-a007", None),
-        (PER_GPU | {"SLURM_GPUS_PER_TASK": "4"}, 16, 6, "gpu-a007", None),
-        (PER_GPU | {"SLURM_GPUS_PER_TASK": "a100:3,v100:1"}, 16, 6, "gpu-a007", None),
-        (PER_GPU | {"SLURM_GPU_BIND": "verbose,per_task:4"}, 16, 6, "gpu-a007", None),
-        (PER_GPU | {"SLURM_GPUS_PER_TASK": "1", "SLURM_GPU_BIND": "none"}, 16, 6, "gpu-a007", (2,)),
-        (MPI | {"OMPI_MCA_orte_hnp_uri": "15.0;tcp://head,other:3491"}, 4, 3, "head", (2, 3)),
-        (SLURM | MPI | {"MASTER_ADDR": "head"}, 4, 3, "head", (2, 3)),
-        (SLURM | TORCH, 8, 5, "head", (1,)),
+        (SLURM, 4, 1, "gpu-a007", False),
+        (PER_GPU, 16, 6, "gpu-a007", False),
+        (SLURM | {"SLURM_STEP_NUM_NODES": "1"}, 4, 1, "127.0.0.1", True),
+        (MPI | {"OMPI_MCA_orte_hnp_uri": "15.0;tcp://head,other:3491"}, 4, 3, "head", False),
+        (MPI | {"OMPI_COMM_WORLD_LOCAL_SIZE": "4"}, 4, 3, "127.0.0.1", True),
+        (SLURM | MPI | {"MASTER_ADDR": "head"}, 4, 3, "head", False),
+        (SLURM | TORCH, 8, 5, "head", False),
     ],
 )
-def test_launchers(environment, size, rank, host, gpus):
+def test_launchers(environment, size, rank, host, one_host):
     launch = detect(environment)
-    assert (launch.num_processes, launch.process_id, launch.local_device_ids) == (size, rank, gpus)
+    assert (launch.num_processes, launch.process_id, launch.one_host) == (size, rank, one_host)
     assert launch.coordinator.split(":")[0] == host
+    assert launch.local_device_ids is None
 
 
 @pytest.mark.parametrize(

@@ -43,7 +43,12 @@ def place(launcher, rank, count, port):
         flags = [f"--coordinator=127.0.0.1:{port}", f"--num_processes={count}"]
         return {}, [*flags, f"--process_id={rank}"]
     variables = {
-        "torchrun": {"RANK": rank, "WORLD_SIZE": count, "MASTER_ADDR": "localhost"},
+        "torchrun": {
+            "RANK": rank,
+            "WORLD_SIZE": count,
+            "LOCAL_WORLD_SIZE": count,
+            "MASTER_ADDR": "localhost",
+        },
         "mpi": {
             "OMPI_COMM_WORLD_RANK": rank,
             "OMPI_COMM_WORLD_SIZE": count,
@@ -122,9 +127,9 @@ def preempted(tmp_path_factory, base):
     assert (run / "checkpoints/.16.partial").exists()
     assert RunFolder(run).steps()[-1] == 12
 
-    statuses, outputs = launch("flags", ["none", "SIGTERM@start"], flags)
+    statuses, outputs = launch("flags", ["none", "SIGTERM@compile"], flags)
     assert statuses == [75, 75], outputs
-    assert RunFolder(run).steps()[-1] == 13
+    assert RunFolder(run).steps()[-1] == 12
 
     statuses, outputs = launch("flags", ["none", "SIGINT@step=17"], flags)
     assert statuses == [75, 75], outputs
@@ -192,6 +197,19 @@ def test_an_exception_in_one_process_ends_all_with_its_cause():
     assert "error: Process 1: RuntimeError: the planted fault" in outputs[0]
     assert "the planted fault" in Path("run/train.log").read_text()
     assert "Traceback" in outputs[1]
+
+
+def test_a_long_validation_is_cut_short_and_a_peer_that_is_stuck_is_named():
+    # In small batches, the validation lasts long enough for the request to reach both within it.
+    flags = [*tiny.flags(**HYBRID | {"eval_batch_size": 4}), "--workdir=run"]
+    statuses, outputs = launch("flags", ["SIGUSR1@validation=11", "none"], flags)
+    assert statuses == [75, 75], outputs
+    assert RunFolder("run").checkpoint(11).is_unvalidated
+
+    statuses, outputs = launch("flags", ["none", "hang@step=13"], flags)
+    assert statuses == [1, 1], outputs
+    assert all("stood still for 3 s, and is waiting for process 1" in text for text in outputs)
+    assert [row["step"] for row in tiny.rows("run", "val")] == [11]
 
 
 def test_processes_meet_despite_a_proxy_and_report_a_folder_that_is_not_shared(monkeypatch):

@@ -1,13 +1,20 @@
 """cuDNN's fused attention, which serves 16-bit attention that has no extras."""
 
+from collections.abc import Sequence
+
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+_WIDTHS = range(8, 129, 8)
 
-def serves(projection: Array) -> bool:
-    width = projection.shape[-1]
-    return projection.ndim == 5 and projection.dtype.itemsize == 2 and width in range(8, 129, 8)
+
+def serves(projections: Sequence[Array]) -> bool:
+    """JAX refuses it an odd number of tokens, which a class token usually makes."""
+    return all(
+        x.ndim == 5 and x.dtype.itemsize == 2 and x.shape[1] % 2 == 0 and x.shape[-1] in _WIDTHS
+        for x in projections
+    )
 
 
 def attention(

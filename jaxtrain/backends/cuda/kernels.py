@@ -55,9 +55,9 @@ class Call:
         found = _with_gradients(self.fused, arguments, errors)
         with jax.default_matmul_precision("highest"):
             exact = _with_gradients(self.plain, jax.tree.map(wide, arguments), errors)
-        # A few roundings of the narrowest type. float32 products may be TF32, with float16's.
-        types = {x.dtype for x in jax.tree.leaves((arguments, errors)) if x.dtype != bool}
-        bound = 4 * max(float(jnp.finfo(dtype).eps) for dtype in {*types, jnp.float16})
+        # Several roundings of bfloat16, or else of TF32, in which float32 products may be taken.
+        types = [x.dtype for x in jax.tree.leaves((arguments, errors))]
+        bound = 2**-6 if jnp.bfloat16 in types else 2**-7
         for ours, theirs in zip(found, exact, strict=True):
             ours, theirs = np.asarray(ours, np.float32), np.asarray(theirs, np.float32)
             gap, size = np.linalg.norm(ours - theirs), np.linalg.norm(theirs)

@@ -9,6 +9,7 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from jaxtrain.errors import UsageError
+from jaxtrain.layers.pooling import max_pool
 from jaxtrain.layers.probe import NO_PROBE, Probe
 from jaxtrain.layers.standard import conv, linear
 from jaxtrain.schema import Options, Size
@@ -43,7 +44,7 @@ class LeNet(nnx.Module):
             )
         x = images
         for name in ("conv1", "conv2"):
-            x = nnx.max_pool(jax.nn.relu(getattr(self, name)(x)), (2, 2), (2, 2))
+            x = max_pool(jax.nn.relu(getattr(self, name)(x)), 2, 2)
             probe.record("features", partial(rearrange, x, "b h w c -> b (h w) c"), name)
         x = rearrange(x, "b h w c -> b (c h w)")  # PyTorch's order, which fc1's columns follow
         return self.fc3(jax.nn.relu(self.fc2(jax.nn.relu(self.fc1(x)))))

@@ -9,6 +9,7 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Bool, Float
 
+from jaxtrain.layers.pooling import max_pool
 from jaxtrain.layers.standard import conv
 
 # The convolutions of each stage.
@@ -74,7 +75,7 @@ class VGGFeatures(nnx.Module):
             elif name.startswith("relu"):
                 x = jax.nn.relu(x)
             else:
-                x = _l2_pool(x) if self.pooling == "l2" else nnx.max_pool(x, (2, 2), (2, 2))
+                x = _l2_pool(x) if self.pooling == "l2" else max_pool(x, 2, 2)
                 inside = None if inside is None else inside[::2, ::2]
             found[name] = x
         return [found[name].astype(images.dtype) for name in self.layers]

@@ -7,6 +7,7 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from jaxtrain.errors import UsageError
+from jaxtrain.layers.pooling import max_pool
 from jaxtrain.layers.probe import NO_PROBE, Probe
 from jaxtrain.layers.standard import check_images, conv, dropout, linear
 from jaxtrain.schema import Options, Size
@@ -36,7 +37,7 @@ class ConvNet(nnx.Module):
                 f"The images have shape {images.shape}, but 'img_size' is {self.img_size}."
             )
         x = jax.nn.leaky_relu(self.conv2(jax.nn.leaky_relu(self.conv1(images))))
-        maps = nnx.max_pool(x, (2, 2), strides=(2, 2))
+        maps = max_pool(x, 2, 2)
         probe.record("features", lambda: rearrange(maps, "b h w c -> b (h w) c"), "conv2")
         x = rearrange(self.dropout1(maps), "b h w c -> b (c h w)")  # PyTorch's order
         return self.fc2(self.dropout2(jax.nn.leaky_relu(self.fc1(x))))

@@ -8,35 +8,12 @@ import numpy as np
 import pytest
 from flax import nnx
 
-from jaxtrain.backends.cuda.kernels import PALLAS, Kernels
+from jaxtrain.backends.cuda.kernels import Kernels
 from jaxtrain.layers.attention import attend
 from jaxtrain.models.topomoe.topography import WiringCost
+from tests.backends.cuda.interpreting import fused, gap, largest_gap, normal
 
 HEADS = 2
-
-
-def fused():
-    return Kernels(PALLAS, interpret=True)
-
-
-def gap(ours, theirs):
-    ours, theirs = np.asarray(ours, np.float64), np.asarray(theirs, np.float64)
-    return np.linalg.norm(ours - theirs) / np.linalg.norm(theirs)
-
-
-def normal(seed, *shape):
-    return jnp.asarray(np.random.default_rng(seed).standard_normal(shape), jnp.float32)
-
-
-def results_and_gradients(kernels, function, *arguments):
-    @jax.jit
-    def both(*arguments):
-        with kernels.use():
-            results, pull = jax.vjp(function, *arguments)
-        errors = jax.tree.map(lambda x: normal(9, *x.shape).astype(x.dtype), results)
-        return jax.tree.leaves((results, pull(errors)))
-
-    return both(*arguments)
 
 
 @pytest.mark.parametrize(
@@ -70,11 +47,7 @@ def test_outputs_and_gradients(batch, queries, keys, parts, width, extras, monke
         )
 
     arguments = projections, normal(4, HEADS, queries, keys) if "bias" in extras else None
-    kernels = fused()
-    ours = results_and_gradients(kernels, function, *arguments)
-    theirs = results_and_gradients(Kernels(), function, *arguments)
-    assert kernels.called == ["attention"]
-    assert max(gap(*pair) for pair in zip(ours, theirs, strict=True)) < 1e-5
+    assert largest_gap("attention", function, *arguments) < 1e-5
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
@@ -102,7 +75,9 @@ def test_16_bit_gradients_are_as_exact_as_the_plain_ones_however_local_attention
         qkv = jnp.stack([sharpness * keys, keys, normal(1, side**2, width)], axis=1)
         qkv = qkv[None, :, :, None].astype(dtype)
         exact = plain(qkv.astype(jnp.float32))
-        assert gap(ours(qkv), exact) <= gap(plain(qkv), exact)
+        # Diffuse attention leaves both forms with just the rounding of the result itself.
+        rounding = jnp.finfo(dtype).eps / 4
+        assert gap(ours(qkv), exact) <= max(gap(plain(qkv), exact), rounding)
 
 
 def test_weights_come_from_the_plain_form():

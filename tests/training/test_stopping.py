@@ -1,0 +1,102 @@
+"""A request to stop that comes outside the training steps, in one process."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+
+import jaxtrain
+from jaxtrain.training import run
+from jaxtrain.training.folder import RunFolder
+from jaxtrain.training.validation import Validator
+from tests import tiny
+
+OFTEN = {"eval_every": 3, "checkpoint_every": 0, "keep_checkpoints": 1, "ema_decay": 0.9}
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("unbroken")
+    return folder, jaxtrain.train(tiny.config(**OFTEN), folder)
+
+
+def stop_in_validation(at, monkeypatch, **overrides):
+    score = Validator.score
+
+    def scoring(self, state, step, *args):
+        if step == at:
+            signal.raise_signal(signal.SIGTERM)
+        return score(self, state, step, *args)
+
+    with monkeypatch.context() as patch, pytest.raises(jaxtrain.StoppedError):
+        patch.setattr(Validator, "score", scoring)
+        jaxtrain.train(tiny.config(**OFTEN, **overrides), "run")
+
+
+@pytest.mark.parametrize("step", [3, 6])
+def test_a_validation_is_cut_short_and_the_resumed_run_makes_up_for_it(step, unbroken, monkeypatch):
+    for _ in range(2):
+        stop_in_validation(step, monkeypatch)
+        assert RunFolder("run").steps()[-1] == step
+        assert step not in [row["step"] for row in tiny.rows("run", "val")]
+    assert not Path("run/summary.json").exists()
+
+    # As if the process had died between the validation and its save.
+    shutil.copytree("run/checkpoints", "saved")
+    jaxtrain.train(tiny.config(**OFTEN), "run")
+    shutil.rmtree("run/checkpoints")
+    Path("saved").rename("run/checkpoints")
+
+    summary = jaxtrain.train(tiny.config(**OFTEN), "run")
+    folder, expected = unbroken
+    assert summary | {"workdir": ""} == expected | {"workdir": ""}
+    assert tiny.rows("run", "val") == tiny.rows(folder, "val")
+    assert tiny.losses("run") == tiny.losses(folder)
+    assert RunFolder("run").steps() == RunFolder(folder).steps()
+    assert not list(Path("run").rglob("unvalidated"))
+    np.testing.assert_equal(tiny.saved_arrays("run"), tiny.saved_arrays(folder))
+
+
+def test_the_validation_before_training_is_cut_short(monkeypatch):
+    stop_in_validation(0, monkeypatch, eval_first=True)
+    assert not tiny.rows("run", "val")
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1])
+def test_a_request_while_the_data_are_listed_ends_with_status_75(number, monkeypatch):
+    before = signal.getsignal(number)
+    monkeypatch.setattr(run, "Plan", lambda *_: signal.raise_signal(number))
+    assert tiny.command("train", *tiny.flags(), "--workdir=run") == 75
+    assert not Path("run").exists()
+    assert signal.getsignal(number) == before
+
+
+def test_a_request_does_not_wait_for_the_compiler(monkeypatch):
+    released, compile_now = threading.Event(), jax.stages.Lowered.compile
+
+    def compiling(self, *args, **options):
+        if threading.current_thread() is threading.main_thread():
+            return compile_now(self, *args, **options)
+        os.kill(os.getpid(), signal.SIGTERM)
+        return released.wait()
+
+    monkeypatch.setattr(jax.stages.Lowered, "compile", compiling)
+    try:
+        with pytest.raises(jaxtrain.StoppedError, match="nothing new to save"):
+            jaxtrain.train(tiny.config(), "run")
+    finally:
+        released.set()
+
+
+def test_ctrl_c_ends_the_process_although_the_compiler_is_still_at_work():
+    command = [sys.executable, "-m", "tests.cluster.sabotage", "SIGINT@compile", *tiny.flags()]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=200)
+    assert done.returncode == 130, done.stderr
+    assert done.stderr.endswith("Interrupted.\n")
