@@ -33,7 +33,7 @@ class _State:
 
     together: bool = False
     requested: bool = False
-    has_unsaved_work: bool = False
+    must_wait: bool = False
     is_cancellable: bool = False
 
 
@@ -53,14 +53,27 @@ def listening(*, together: bool) -> Iterator[None]:
 
 
 @contextmanager
+def importing() -> Iterator[None]:
+    """A request takes effect at the end, since an import may swallow what a handler raises."""
+    with listening(together=False):
+        _state.must_wait = True
+        try:
+            yield
+        finally:
+            _state.must_wait = False
+        if _state.requested:
+            raise Cancelled
+
+
+@contextmanager
 def unsaved_work() -> Iterator[None]:
     """In here a request waits for `should_stop`. Only a second Ctrl-C interrupts at once."""
-    _state.has_unsaved_work = True
+    _state.must_wait = True
     try:
         with _handling(signal.SIGINT):
             yield
     finally:
-        _state.has_unsaved_work = False
+        _state.must_wait = False
 
 
 def should_stop() -> bool:
@@ -117,7 +130,7 @@ def _request(number: int, frame: FrameType | None) -> None:
         signal.raise_signal(signal.SIGTERM)
         return
     is_first, _state.requested = not _state.requested, True
-    if is_first and not _state.has_unsaved_work:
+    if is_first and not _state.must_wait:
         raise Cancelled
 
 

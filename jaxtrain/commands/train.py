@@ -74,7 +74,7 @@ def run(arguments: argparse.Namespace) -> None:
         driver.keep_to_cpu()  # a plan takes no real GPU from others
 
     # Loading takes seconds, in which a signal must not kill a job that could be requeued.
-    with preemption.listening(together=False):
+    with preemption.importing():
         from jaxtrain import load_config
         from jaxtrain.api import train_in_job
         from jaxtrain.backends.cpu import heap

@@ -55,4 +55,6 @@ def _local(layer: Any) -> type:
     return Local
 
 
-_LOCAL_LAYERS = {layer: _local(layer) for layer in (nnx.Linear, nnx.Conv, nnx.ConvTranspose)}
+_LOCAL_LAYERS: dict[type, type] = {
+    layer: _local(layer) for layer in (nnx.Linear, nnx.Conv, nnx.ConvTranspose)
+}

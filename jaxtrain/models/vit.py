@@ -160,7 +160,9 @@ class VisionTransformer(nnx.Module):
         check_images(images, self.in_chans, least=self.patch_size)
         x, update = self._embed(images), None
         for index, block in enumerate(self.blocks):
-            call = partial(rematerialized, block) if self.remat else block
+            call: Any = block
+            if self.remat:  # which then keeps one array, and not two
+                call, x, update = partial(rematerialized, block), added(x, update), None
             x, update = call(x, update, probe=probe.at(f"blocks.{index}"))
         x = self.norm(added(x, update))
         x = self.head_drop(x[:, 0] if self.pool_token else x)

@@ -19,7 +19,7 @@ def count_flops(jaxpr: core.Jaxpr) -> int:
         elif name == "pallas_call":
             total += params["cost_estimate"].flops if params["cost_estimate"] else 0
         elif name.startswith("dot_product_attention"):  # cuDNN's
-            query, key = (getattr(variable.aval, "shape", ()) for variable in equation.invars[:2])
+            query, key = (list(getattr(v.aval, "shape", ())) for v in equation.invars[:2])
             total += (8 if "bwd" in name else 4) * math.prod(query) * key[1]
         elif inner := [count_flops(inner) for inner in core.jaxprs_in_params(params)]:
             repeats = params["mesh"].size if name == "shard_map" else params.get("length", 1)

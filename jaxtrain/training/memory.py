@@ -12,6 +12,7 @@ from jaxtrain.errors import UsageError, headline, is_out_of_memory
 from jaxtrain.settings import Settings
 
 _SHARED = Path("/dev/shm")
+_BATCHES_A_WORKER = 4  # in the making, and in the queues on both sides
 _ENLARGE = "Enlarge it, in Docker with --shm-size=8g or --ipc=host"
 
 
@@ -54,7 +55,7 @@ def check_shared_memory(batch: Mapping[str, Any], settings: Settings, processes:
     """Workers hand their batches over in /dev/shm. One that finds it full dies of SIGBUS."""
     data = settings.data
     size = sum(math.prod(a.shape) * a.dtype.itemsize for a in batch.values()) // processes
-    needed = size * (2 * data.workers + data.prefetch + 1)
+    needed = size * (_BATCHES_A_WORKER * data.workers + data.prefetch + 3)
     if data.workers and needed > _free_shared():
         raise UsageError(
             f"The data workers need {needed / 2**20:,.0f} MiB in {_SHARED}, which has "

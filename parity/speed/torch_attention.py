@@ -22,7 +22,7 @@ def use_sdpa(model: nn.Module) -> None:
             for cost in filter(None, (module.wiring_cost, module.in_wiring_cost)):
                 cost.forward = MethodType(_charge, cost)  # type: ignore[method-assign]
         elif type(module).__name__ == "WindowAttention":  # SwinIR's
-            module.forward = MethodType(_attend_in_windows, module)  # type: ignore[method-assign]
+            module.forward = MethodType(_attend_in_windows, module)
 
 
 class _TopographicAttention(nn.Module):

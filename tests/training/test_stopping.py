@@ -1,5 +1,6 @@
 """A request to stop that comes outside the training steps, in one process."""
 
+import contextlib
 import os
 import shutil
 import signal
@@ -76,6 +77,15 @@ def test_a_request_while_the_data_are_listed_ends_with_status_75(number, monkeyp
     assert tiny.command("train", *tiny.flags(), "--workdir=run") == 75
     assert not Path("run").exists()
     assert signal.getsignal(number) == before
+
+
+def test_a_request_during_the_imports_is_not_lost(monkeypatch):
+    def swallowing():
+        with contextlib.suppress(BaseException):
+            signal.raise_signal(signal.SIGTERM)
+
+    monkeypatch.setattr("jaxtrain.backends.cpu.heap.keep_freed_memory", swallowing)
+    assert tiny.command("train", *tiny.flags(), "--workdir=run") == 75
 
 
 def test_a_request_does_not_wait_for_the_compiler(monkeypatch):

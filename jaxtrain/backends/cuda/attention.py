@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 from jax.experimental import pallas as pl
@@ -50,6 +51,10 @@ class _Problem:
     keys: int
     width: int
     tile: int
+    """The rows that a program owns."""
+    stride: int
+    """The rows of the other side that the backward pass takes at a time."""
+    warps: int
     scale: float
     keep: float
     entropy: bool
@@ -86,9 +91,8 @@ def attention(
     projections, kept = batch
     *leading, queries, _, heads, width = projections[0].shape
     keys, size = projections[-1].shape[-4], math.prod(leading)
-    # Four tiles of rows must fit in shared memory, beside their successors.
-    tile = 64 if covering(width) * projections[0].dtype.itemsize <= 256 else 32
-    problem = _Problem(size, heads, queries, keys, width, tile, scale, keep, entropy, interpret)
+    tiling = _tiling(width, projections[0].dtype)
+    problem = _Problem(size, heads, queries, keys, width, *tiling, scale, keep, entropy, interpret)
     inputs = _Inputs(
         tuple(x.reshape(size, *x.shape[-4:]) for x in projections),
         None if kept is None else kept.reshape(size, heads, queries, keys).astype(jnp.int8),
@@ -99,6 +103,15 @@ def attention(
     results = _attention(problem, inputs)
     results["output"] = results["output"][:, :, 0]
     return {name: x.reshape(*leading, *x.shape[1:]) for name, x in results.items()}
+
+
+def _tiling(width: int, dtype: np.dtype) -> tuple[int, int, int]:
+    """`tile`, `stride` and `warps`: about the most that ptxas keeps in registers."""
+    row_bytes = covering(width) * dtype.itemsize
+    if dtype.itemsize == 4 and jax.config.values["jax_default_matmul_precision"] == "highest":
+        row_bytes *= 4  # without tensor cores, the operands pass through registers too
+    choices = {64: (64, 64, 4), 128: (64, 32, 4), 256: (32, 32, 4), 1024: (32, 16, 8)}
+    return next((tiling for most, tiling in choices.items() if row_bytes <= most), (16, 16, 8))
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -221,7 +234,7 @@ def _backward_kernel(p: _Problem, given: tuple[_Inputs, dict[str, Any]], grads: 
             _, d_logits = _recompute(p, inputs, errors, (q, k, v, error), queries, keys)
             return dq + dot(d_logits.astype(k.dtype), k, 1, 0)
 
-        p.write(dq_part, queries, p.scale * sweep(p.keys, p.tile, add_keys, p.zeros(queries)))
+        p.write(dq_part, queries, p.scale * sweep(p.keys, p.stride, add_keys, p.zeros(queries)))
 
     @pl.when(index < p.tiles(p.keys))
     def _of_keys() -> None:
@@ -236,7 +249,7 @@ def _backward_kernel(p: _Problem, given: tuple[_Inputs, dict[str, Any]], grads: 
                 sums[1] + dot(weights.astype(q.dtype), error, 0, 0),
             )
 
-        dk, dv = sweep(p.queries, p.tile, add_queries, (p.zeros(keys), p.zeros(keys)))
+        dk, dv = sweep(p.queries, p.stride, add_queries, (p.zeros(keys), p.zeros(keys)))
         p.write(dk_part, keys, p.scale * dk)
         p.write(dv_part, keys, dv)
 
@@ -268,6 +281,7 @@ def _bias_gradient(p: _Problem, inputs: _Inputs, errors: Arrays) -> Array:
         jax.ShapeDtypeStruct((groups, p.heads, p.queries, p.keys), jnp.float32),
         grid=(tiles, p.heads, groups),
         out_specs=pl.BlockSpec((None, None, p.queries, p.keys), lambda _, h, g: (g, h, 0, 0)),
+        warps=p.warps,
         interpret=p.interpret,
     )((inputs, errors))
     return sums.sum(axis=0).astype(inputs.bias.dtype)
@@ -320,7 +334,7 @@ def _one_head(tree: Any, select: Callable[[Any, Callable[[Any, Any], tuple]], An
     def visit(x: Any) -> Any:
         if not isinstance(x, _Inputs):
             return by_rank(x)
-        shared = {
+        shared: dict[str, Any] = {
             "bias": lambda _, head: (head, every, every),
             "mask": lambda example, _: (example % x.mask.shape[0], every, every),
             "cost": lambda *_: (every, every),
@@ -353,5 +367,6 @@ def _for_each_head(
         in_specs=[_one_head(given, block)],
         out_specs=_one_head(shapes, block),
         flops=2 * products * p.batch * p.heads * p.queries * p.keys * p.width,
+        warps=p.warps,
         interpret=p.interpret,
     )(given)

@@ -1,6 +1,6 @@
 """Which fused kernels a step may call, and checking those that it called against the plain form."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -58,8 +58,8 @@ class Call:
         # Several roundings of bfloat16, or else of TF32, in which float32 products may be taken.
         types = [x.dtype for x in jax.tree.leaves((arguments, errors))]
         bound = 2**-6 if jnp.bfloat16 in types else 2**-7
-        for ours, theirs in zip(found, exact, strict=True):
-            ours, theirs = np.asarray(ours, np.float32), np.asarray(theirs, np.float32)
+        for pair in zip(found, exact, strict=True):
+            ours, theirs = (np.asarray(x, np.float32) for x in pair)
             gap, size = np.linalg.norm(ours - theirs), np.linalg.norm(theirs)
             if not gap <= bound * (size + bound):
                 return f"it differs from the plain form by {gap / (size + bound):.1e}"
@@ -120,7 +120,7 @@ def capability(device: jax.Device) -> float:
 
 
 def select(
-    kernels: dict[str, Callable[..., Any]],
+    kernels: Mapping[str, Callable[..., Any]],
     plain: Callable[..., Any],
     arguments: tuple[Any, ...],
     *,

@@ -80,4 +80,12 @@ def _launch(name: str, kernel: Any, shapes: Any, *arrays: Array, interpret: bool
     maps, weights, *errors = arrays
     grid = (pl.cdiv(weights.shape[1], _COLUMNS),)
     flops = (4 if errors else 2) * maps.size * weights.shape[1]
-    return launch(name, kernel, shapes, grid=grid, flops=flops, interpret=interpret)(*arrays)
+    return launch(
+        name,
+        kernel,
+        shapes,
+        grid=grid,
+        flops=flops,
+        warps=4 if len(weights) <= 16 else 8,
+        interpret=interpret,
+    )(*arrays)

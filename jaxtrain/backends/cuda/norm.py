@@ -71,7 +71,8 @@ def add_and_norm(
     shape, (x, update) = batch[0].shape, jax.tree.map(lambda a: a.reshape(-1, len(scale)), batch)
     if update is not None:
         x = x.astype(jnp.result_type(x, update))
-    problem = _Problem(*x.shape, eps, dtype, None if update is None else update.dtype, interpret)
+    update_dtype = None if update is None else update.dtype
+    problem = _Problem(len(x), len(scale), eps, dtype, update_dtype, interpret)
     total, normed = _add_and_norm(problem, x, update, scale, bias)
     return total.reshape(shape), normed.reshape(shape)
 

@@ -61,13 +61,13 @@ def covering(length: int) -> int:
     return max(pl.next_power_of_2(length), SMALLEST)
 
 
-def load(ref: Any, *index: Span | int) -> Array:
+def load(ref: Any, *index: Span | int | Array) -> Array:
     """A tile, with zeros beyond the array."""
     view, mask = _view(ref, index)
     return triton.load(view, mask=mask, other=None if mask is None else 0)
 
 
-def store(ref: Any, *index: Span | int, value: Array) -> None:
+def store(ref: Any, *index: Span | int | Array, value: Array) -> None:
     view, mask = _view(ref, index)
     triton.store(view, value.astype(ref.dtype), mask=mask)
 
@@ -104,7 +104,7 @@ def launch(
     )
 
 
-def _view(ref: Any, index: tuple[Span | int, ...]) -> tuple[Any, Array | None]:
+def _view(ref: Any, index: tuple[Span | int | Array, ...]) -> tuple[Any, Array | None]:
     if isinstance(ref, Part):
         inner = iter(index)
         ref, index = ref.ref, tuple(next(inner) if isinstance(i, slice) else i for i in ref.index)

@@ -1,12 +1,12 @@
 """Published networks, as visual-semantic subspaces adapt them. Their weights come from the hub."""
 
 import math
-from typing import Any
 
 import jax
 from flax import nnx
 
 from jaxtrain.errors import UsageError
+from jaxtrain.layers.norm import LayerNorm
 from jaxtrain.layers.standard import linear
 from jaxtrain.models.resnet import ResNet, ResNetOptions
 from jaxtrain.models.vit import VisionTransformer, ViTOptions
@@ -36,8 +36,8 @@ class DINOv2(VisionTransformer):
         self.norm = _SkippedNorm(options.embed_dim, rngs=rngs)
 
 
-class _SkippedNorm(nnx.LayerNorm):
+class _SkippedNorm(LayerNorm):
     """It only holds the tensors that checkpoints have."""
 
-    def __call__(self, x: jax.Array, **_: Any) -> jax.Array:
+    def __call__(self, x: jax.Array) -> jax.Array:  # type: ignore[override]
         return x

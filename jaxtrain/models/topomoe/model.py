@@ -1,6 +1,7 @@
 """The trunk that the four families and the plain ViT share."""
 
 from functools import partial
+from typing import Any
 
 import jax.numpy as jnp
 from flax import nnx
@@ -61,7 +62,9 @@ class Stage(nnx.Module):
 
         wiring, update = self.in_wiring_cost, None
         for index, block in enumerate(self.blocks):
-            call = partial(rematerialized, block) if self.remat else block
+            call: Any = block
+            if self.remat:  # which then keeps one array, and not two
+                call, x, update = partial(rematerialized, block), added(x, update), None
             x, update = call(x, update, context, maps, wiring, probe=probe.at(f"blocks.{index}"))
             context, wiring = None, self.wiring_cost
         return added(x, update), grid

@@ -19,7 +19,7 @@ from tests import tiny
 from tests.backends.cuda.interpreting import fused
 
 BATCH = {"image": np.zeros((16, 8, 8, 3), np.uint8), "label": np.zeros(16, np.int32)}
-QUICK = "small_static", "small_pyramid", "small_quadmoe", "trajectory", "swinir_small_x4"
+QUICK = "small_static", "trajectory", "swinir_small_x4"
 CASES = [
     path
     for pattern in ("topomoe/*.npz", "neosr/swinir*.npz", "neosr/hat*.npz", "neosr/metagan*.npz")
