@@ -82,7 +82,9 @@ def train_in_job(
     values = config.to_dict() if isinstance(config, ConfigDict) else config
     gpus, file = _find_target(target) if target else None, _find_hlo(hlo) if hlo else None
     watch = FailureWatch()
-    with watch.watching(), preemption.listening(together=jax.process_count() > 1):
+    # A requeued job drops --overwrite, so no stop may come before the old run is deleted.
+    wait = use["overwrite"] and not dry_run
+    with watch.watching(), preemption.listening(together=jax.process_count() > 1, wait=wait):
         task = create_task(with_global_batch(values, gpus.count) if gpus else values)
         settings, watch.stall_seconds = task.settings, task.settings.stall_timeout
         with memory.explained(settings, jax.device_count()):

@@ -210,7 +210,7 @@ def main() -> int:
         print(f"Checking {count} × {kind}.", flush=True)
         print(f"{'check':<24}{'result':<8}seconds  measured", flush=True)
         failed = [tell(*row("benchmark", checks.pop("benchmark")))] if "benchmark" in checks else []
-        with ThreadPoolExecutor(max(len(os.sched_getaffinity(0)) // 2, 1)) as pool:
+        with ThreadPoolExecutor(min(max(len(os.sched_getaffinity(0)) // 2, 1), 8)) as pool:
             running = [pool.submit(row, *check) for check in checks.items()]
             failed += [tell(*done.result()) for done in as_completed(running)]
     print(f"{sum(failed)} of {len(failed)} checks failed.")

@@ -29,7 +29,6 @@ _GPU: dict[str, Any] = {
 _SEVERAL_GPUS: dict[str, Any] = {
     "xla_gpu_enable_latency_hiding_scheduler": True,
     "xla_gpu_all_reduce_combine_threshold_bytes": _BUCKET_BYTES,
-    "xla_gpu_reduce_scatter_combine_threshold_bytes": _BUCKET_BYTES,
     # Send each bucket once it is full. By default they queue up at the end of the backward pass.
     "xla_gpu_experimental_collective_start_as_early_as_possible": True,
     "xla_gpu_experimental_parallel_collective_overlap_limit": 32,
@@ -47,6 +46,8 @@ def options(mesh: jax.sharding.Mesh, *, deterministic: bool) -> dict[str, Any]:
     wanted = {"cpu": _CPU, "gpu": _GPU}.get(device.platform, {})
     if device.platform == "gpu":
         wanted = wanted | (_SEVERAL_GPUS if mesh.size > 1 else {})
+        if (shards := mesh.shape.get("fsdp", 1)) > 1:  # this one counts the shard that is kept
+            wanted["xla_gpu_reduce_scatter_combine_threshold_bytes"] = _BUCKET_BYTES // shards
         wanted = wanted | (_DETERMINISTIC_GPU if deterministic else {})
     taken = re.findall(r"--(?:no)?(xla_\w+)", os.environ.get("XLA_FLAGS", ""))
     return {k: v for k, v in wanted.items() if k not in taken and _is_known(k, v, device)}

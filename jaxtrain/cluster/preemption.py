@@ -41,28 +41,42 @@ _state = _State()
 
 
 @contextmanager
-def listening(*, together: bool) -> Iterator[None]:
-    """Around a job. Outside `unsaved_work`, a request ends a single process at once."""
-    _state.together, _state.requested = together, False
-    # In a job, SIGTERM belongs to JAX, which then agrees on a point with the other processes.
+def recording() -> Iterator[None]:
+    """Keep a request for `listening`. An import might swallow what a handler raises."""
+    _state.must_wait = True
     try:
-        with _handling(signal.SIGUSR1, *([] if together else [signal.SIGTERM])):
+        with _handling(signal.SIGUSR1, signal.SIGTERM):
             yield
-    except Cancelled:
-        raise _nothing_to_save() from None
+    finally:
+        _state.must_wait = _state.requested = False
 
 
 @contextmanager
-def importing() -> Iterator[None]:
-    """A request takes effect at the end, since an import may swallow what a handler raises."""
-    with listening(together=False):
-        _state.must_wait = True
-        try:
+def listening(*, together: bool, wait: bool = False) -> Iterator[None]:
+    """Around a job. Outside `unsaved_work`, a request ends a single process at once.
+
+    With `wait`, that holds only after `stop_waiting`.
+    """
+    _state.together, _state.must_wait = together, True
+    try:
+        # In a job, SIGTERM belongs to JAX, which then agrees on a point with the other processes.
+        with _handling(signal.SIGUSR1, *([] if together else [signal.SIGTERM])):
+            if together and _state.requested:
+                _state.requested = False
+                signal.raise_signal(signal.SIGTERM)
+            if not wait:
+                stop_waiting()
             yield
-        finally:
-            _state.must_wait = False
-        if _state.requested:
-            raise Cancelled
+    except Cancelled:
+        raise _nothing_to_save() from None
+    finally:
+        _state.together = _state.requested = _state.must_wait = False
+
+
+def stop_waiting() -> None:
+    _state.must_wait = False
+    if _state.requested and not _state.together:
+        raise Cancelled
 
 
 @contextmanager

@@ -61,6 +61,7 @@ def numbers(text: str) -> tuple[int, ...]:
     return tuple(int(word) for word in text.split(","))
 
 
+@preemption.recording()  # starting takes seconds, in which a signal must not kill the process
 def run(arguments: argparse.Namespace) -> None:
     launch = detect(
         os.environ,
@@ -73,15 +74,13 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.target:
         driver.keep_to_cpu()  # a plan takes no real GPU from others
 
-    # Loading takes seconds, in which a signal must not kill a job that could be requeued.
-    with preemption.importing():
-        from jaxtrain import load_config
-        from jaxtrain.api import train_in_job
-        from jaxtrain.backends.cpu import heap
-        from jaxtrain.cluster import job
+    from jaxtrain import load_config
+    from jaxtrain.api import train_in_job
+    from jaxtrain.backends.cpu import heap
+    from jaxtrain.cluster import job
 
-        heap.keep_freed_memory()
-        config = load_config(arguments.config, arguments.overrides)
+    heap.keep_freed_memory()
+    config = load_config(arguments.config, arguments.overrides)
     job.join(launch)
     summary = train_in_job(
         config,

@@ -90,8 +90,8 @@ class Boosting(Callback):
         self._layout = run._plan.program.layout
         self._look_up = jax.jit(lambda w, rows: w[rows], out_shardings=self._layout.batch)
         weight, self._votes = np.full(len(self._plain), 1 / len(self._plain)), 0.0
-        found = rounds(self._folder)
-        if done := [path for step, path in found.items() if step <= run.step]:
+        found, reached = rounds(self._folder), run.step - run.unvalidated
+        if done := [path for step, path in found.items() if step <= reached]:
             saved = read_arrays(done[-1])
             weight, self._votes = saved["weight"], float(saved["votes"])
             if len(weight) != len(self._plain):
@@ -99,7 +99,7 @@ class Boosting(Callback):
                     f"'{done[-1]}' weighs {len(weight):,} examples, but there are now "
                     f"{len(self._plain):,}. Restore the data, or start anew with --overwrite."
                 )
-        for path in (path for step, path in found.items() if step > run.step and run.output):
+        for path in (path for step, path in found.items() if step > reached and run.output):
             path.unlink()  # those rounds are about to happen again
         self._set(weight)
 

@@ -23,7 +23,8 @@ class LossFiles(Callback):
         self._series: dict[str, list[float]] = defaultdict(list)
 
     def on_run_start(self, run: Progress) -> None:
-        if run.output and self._unfinished(run.step).exists():
+        is_open = run.unvalidated or not run.epoch.is_integer()
+        if run.output and is_open and self._unfinished(run.step).exists():
             for name, values in read_arrays(self._unfinished(run.step)).items():
                 self._series[name] = values.tolist()
 

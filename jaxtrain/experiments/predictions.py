@@ -122,6 +122,8 @@ class PredictionFiles(Callback):
             self._write(run)
 
     def on_checkpoint(self, run: Progress) -> None:
+        if run.unvalidated:  # this step is saved again once it is validated
+            return
         is_due = self._settings.save_predictions and run.step in run._plan.checkpoints
         if not self._settings.boost_epochs and (is_due or run.step == run._plan.length.steps):
             self._write(run)

@@ -70,7 +70,8 @@ def attend(
         if not has_extras and cudnn.serves(projections):
             choices["cudnn_attention"] = cudnn.attention
         choices["attention"] = pallas.attention
-    if fused := kernels.select(choices, plain_attention, arguments, **options):
+    optional = "entropy" if entropy else None
+    if fused := kernels.select(choices, plain_attention, arguments, optional=optional, **options):
         found = on_each_device(fused, *arguments)
     else:
         found = plain_attention(*arguments, **options, weights=weights)

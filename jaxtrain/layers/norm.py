@@ -1,6 +1,7 @@
 """Layer normalisation, which can take over the residual addition before it."""
 
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -37,9 +38,10 @@ class LayerNorm(nnx.LayerNorm):
         dtype = jnp.dtype(dtype or jnp.result_type(x, self.scale[...], jnp.float32))
         fits = x.ndim > 1 and x.shape[-1] <= pallas.WIDEST
         choices = {"norm": pallas.add_and_norm} if fits else {}
-        if fused := kernels.select(choices, plain_norm, arguments, eps=self.epsilon, dtype=dtype):
+        options: dict[str, Any] = {"eps": self.epsilon, "dtype": dtype}
+        if fused := kernels.select(choices, plain_norm, arguments, optional=0, **options):
             return on_each_device(fused, *arguments)
-        return plain_norm(*arguments, eps=self.epsilon, dtype=dtype)
+        return plain_norm(*arguments, **options)
 
 
 def plain_norm(

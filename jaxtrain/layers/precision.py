@@ -36,16 +36,19 @@ def autocast(
     )
 
 
-def localize_layers(model: nnx.Module) -> None:
+def localize_layers(model: nnx.Module, batch_size: int) -> None:
     """Make Flax's own layers run `on_each_device`, as `autocast` makes ours."""
     for _, module in nnx.iter_modules(model):
-        module.__class__ = _LOCAL_LAYERS.get(type(module), type(module))
+        if local := _LOCAL_LAYERS.get(type(module)):
+            module.__class__ = local
+            module.examples = batch_size  # type: ignore[attr-defined]
 
 
 def _local(layer: Any) -> type:
     class Local(layer):
         def __call__(self, inputs: Array, **options: Any) -> Array:
-            if options or inputs.ndim < self.kernel.ndim:  # it has no batch axis
+            # Under `vmap`, or with the tokens first, the first axis is not the batch.
+            if options or inputs.ndim < self.kernel.ndim or len(inputs) % self.examples:
                 return layer.__call__(self, inputs, **options)
             graph, weights = nnx.split(self)
             return on_each_device(

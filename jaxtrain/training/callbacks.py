@@ -22,6 +22,8 @@ class Progress:
     """The weights of this moment, with `score`, `collect` and `stream`."""
     scores: dict[str, Any]
     """The latest validation row."""
+    unvalidated: bool = False
+    """A stop cut this step's validation short. That and `on_epoch_end` come when it resumes."""
 
     @property
     def task(self) -> Task:

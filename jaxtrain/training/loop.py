@@ -6,7 +6,6 @@ from typing import Any
 
 from jaxtrain.cluster import job, preemption
 from jaxtrain.console import log
-from jaxtrain.errors import StoppedError
 from jaxtrain.training.callbacks import Progress
 from jaxtrain.training.checkpoint import Record
 from jaxtrain.training.monitor import Monitor
@@ -23,13 +22,12 @@ def fit(
     record: Record,
     reporter: Reporter,
     saver: Saver,
-    *,
-    unvalidated: bool = False,
-) -> tuple[Record, bool]:
+    unvalidated: bool,
+) -> tuple[Record, bool, bool]:
     """Train from the step of `record` to the end, or until a signal asks for a stop.
 
     If that step is `unvalidated`, what follows its update comes first. Returns the record of the
-    last checkpoint, and whether a stop was asked for.
+    last checkpoint, whether a stop was asked for, and whether it cut a validation short.
     """
     steps = range(record.step, plan.length.steps)
     constants, train_step = plan.program.constants, _compile(plan)
@@ -40,7 +38,14 @@ def fit(
         for callback in callbacks.overriding(event):
             with monitor.paused():
                 model = validator.model(state, step, reporter.output)
-                getattr(callback, event)(Progress(plan, model, record.last))
+                getattr(callback, event)(Progress(plan, model, record.last, unvalidated))
+
+    def save(step: int) -> Record:
+        tell("on_checkpoint", step)
+        with monitor.paused():
+            reporter.flush()
+            saver.save(state, saved := replace(record, step=step), unvalidated=unvalidated)
+        return saved
 
     if plan.settings.eval_first and not steps.start:
         with preemption.cancellable():
@@ -50,6 +55,7 @@ def fit(
     with preemption.unsaved_work(), plan.batches(steps) as batches:
         tell("on_run_start", steps.start)
         for step in range(steps.start + (not unvalidated), steps.stop + 1):
+            unvalidated = False
             if step > steps.start:
                 if step - 1 in plan.epochs:
                     tell("on_epoch_start", step - 1)
@@ -64,10 +70,9 @@ def fit(
                     with monitor.paused(), preemption.cancellable():
                         row, state = validator.report(plan.program.settle(state), step, reporter)
                 except preemption.Cancelled:
-                    reporter.flush()
-                    saver.save(state, replace(record, step=step), unvalidated=True)
-                    saver.wait()
-                    raise stopped(step) from None
+                    stop = unvalidated = True
+                    record = save(step)
+                    break
                 record = validator.rank(record, row)
             if step in plan.figures:
                 with monitor.paused():
@@ -79,19 +84,11 @@ def fit(
             stop = preemption.should_stop()
             # Last, so that a checkpoint vouches for all else that its step writes.
             if stop or step in plan.checkpoints or step in (record.best.get("step"), steps.start):
-                tell("on_checkpoint", step)
-                with monitor.paused():
-                    reporter.flush()
-                    record = replace(record, step=step)
-                    saver.save(state, record)
+                record = save(step)
             if stop:
                 break
         saver.wait()
-    return record, stop
-
-
-def stopped(step: int) -> StoppedError:
-    return StoppedError(f"Stopped on request. Step {step} is saved, and the same command resumes.")
+    return record, stop, unvalidated
 
 
 def _compile(plan: Plan) -> Any:

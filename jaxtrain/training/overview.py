@@ -23,7 +23,7 @@ from jaxtrain.training.callbacks import Callback
 from jaxtrain.training.folder import RunFolder
 from jaxtrain.training.forecast import forecast
 from jaxtrain.training.initial import initial_state
-from jaxtrain.training.memory import check_shared_memory, remedies
+from jaxtrain.training.memory import check_shared, remedies
 from jaxtrain.training.plan import Plan
 from jaxtrain.training.program import Program, compile_step
 from jaxtrain.training.sharding import Layout
@@ -44,7 +44,7 @@ def announce(plan: Plan, folder: RunFolder, target: Target | None = None) -> Non
         "precision": f"{settings.precision}; matmul_precision {settings.matmul_precision}",
         "kernels": _describe_kernels(plan),
         "model": f"{count_parameters(plan):,} parameters; {_size(_state_per_device(plan))} of "
-        f"state a device; {plan.flops / 1e9:,.4g} GFLOP an update",
+        f"state a device; {plan.flops / 1e9:,.5g} GFLOP an update",
         "data": f"{sizes['train']:,} examples to train on, {sizes.get('val', 0):,} to validate on"
         + (f", {sizes['test']:,} to test on" if "test" in sizes else ""),
         "length": f"{length.steps:,} step{'s' * (length.steps > 1)} of {settings.batch_size} "
@@ -70,7 +70,7 @@ def dry_run(
             driver.check_cpu_is_meant()
         plan = Plan(task, callbacks, target)
         if not target:  # which has other workers, and may take larger batches than fit here
-            check_shared_memory(plan.batch, settings, jax.process_count())
+            check_shared(plan.batch, settings)
             with plan.batches(range(1)) as batches:
                 next(batches)
         if settings.init_from or task.checkpoint_layout.extra_sources():

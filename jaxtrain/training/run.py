@@ -7,20 +7,20 @@ from typing import Any
 import jax
 
 from jaxtrain.backends.cuda import driver
-from jaxtrain.cluster import job
+from jaxtrain.cluster import job, preemption
 from jaxtrain.cluster.failure import FailureWatch
 from jaxtrain.console import log, logging_to, progress_bar
+from jaxtrain.errors import StoppedError
 from jaxtrain.files import write_json
 from jaxtrain.schema import flatten
 from jaxtrain.task import Task
-from jaxtrain.training import runtime
+from jaxtrain.training import memory, runtime
 from jaxtrain.training.callbacks import Callback
 from jaxtrain.training.checkpoint import Record
 from jaxtrain.training.claim import claimed
 from jaxtrain.training.folder import RunFolder
 from jaxtrain.training.initial import initial_state
-from jaxtrain.training.loop import fit, stopped
-from jaxtrain.training.memory import check_shared_memory
+from jaxtrain.training.loop import fit
 from jaxtrain.training.overview import announce, count_parameters
 from jaxtrain.training.plan import Plan
 from jaxtrain.training.reporting import Reporter, describe_scores
@@ -50,7 +50,7 @@ def run(
             driver.check_cpu_is_meant()
         plan = Plan(task, callbacks)
         latest = None if overwrite else latest_intact(folder)
-        unvalidated = bool(latest and latest.is_unvalidated)
+        unvalidated = job.exchange(bool(latest and latest.is_unvalidated))[0]
         if latest:
             check_description(plan, latest)
             if latest.record.step - unvalidated >= plan.length.steps:
@@ -61,7 +61,7 @@ def run(
             state = initial_state(plan.program)
             record = Record(0, plan.length.steps_per_epoch, settings.to_json(), task.describe())
 
-        check_shared_memory(plan.batch, settings, jax.process_count())
+        memory.check_shared(plan.batch, settings)
         if job.is_primary():
             check_space(folder, state)
             on_begin()
@@ -71,6 +71,7 @@ def run(
             if latest and unvalidated:
                 folder.forget_scores(latest.record.step)
         job.exchange(None)
+        preemption.stop_waiting()
         open_log()
         announce(plan, folder)
         if latest:
@@ -81,26 +82,32 @@ def run(
         stack.enter_context(closing(reporter))
         saver = Saver(folder, settings.keep_checkpoints, settings.keep_initial)
         stack.enter_context(closing(saver))
-        with watch.announcing():
+        with watch.announcing(), memory.explained(settings, jax.device_count()):
             if settings.keep_initial and not latest:
                 saver.save(state, record)
             watch.is_training = True
-            record, stop = fit(plan, state, record, reporter, saver, unvalidated=unvalidated)
+            record, stop, unvalidated = fit(plan, state, record, reporter, saver, unvalidated)
             watch.is_training = False
-        summary = _sum_up(plan, folder, record)
+        summary = _sum_up(plan, folder, record, unvalidated)
         # A request at the last step of a fold or bag must still keep the next from starting.
-        if stop and (record.step < plan.length.steps or settings.fold or settings.bag):
-            raise stopped(record.step)
+        if stop and (
+            record.step - unvalidated < plan.length.steps or settings.fold or settings.bag
+        ):
+            raise StoppedError(
+                f"Stopped on request. Step {record.step} is saved, and the same command resumes."
+            )
         return summary
 
 
-def _sum_up(plan: Plan, folder: RunFolder, record: Record) -> dict[str, Any]:
+def _sum_up(
+    plan: Plan, folder: RunFolder, record: Record, unvalidated: bool = False
+) -> dict[str, Any]:
     summary: dict[str, Any] = {
         "workdir": str(folder.path),
         "name": plan.settings.name,
         "desc": plan.settings.desc,
         "step": record.step,
-        "finished": record.step >= plan.length.steps,
+        "finished": record.step - unvalidated >= plan.length.steps,
         "parameters": count_parameters(plan),
         "flops_per_update": plan.flops,
         "last": record.last,

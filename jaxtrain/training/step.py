@@ -217,7 +217,7 @@ class TrainStep:
         if self.settings.precision != "float32":
             set_compute_dtype(model, jnp.dtype(self.settings.precision))
             if self.layout.size > 1:
-                localize_layers(model)
+                localize_layers(model, self.settings.batch_size // self.settings.accum_steps)
         if self.settings.remat:
             model.set_attributes(remat=True)
         return model

@@ -6,6 +6,7 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
+from jaxtrain.console import log
 from parity.speed.cases import INPUT_PIPELINE
 from parity.speed.sides import Side
 
@@ -27,13 +28,13 @@ def compare(case: str, rounds: int, *, profile: bool, torch_compile: bool) -> di
     left_out = [] if torch_compile else ["compiled"]
     left_out += [] if case.startswith(("topomoe", "swinir")) else ["sdpa"]
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
-        sides = {
-            name: stack.enter_context(
-                closing(Side(f"{__package__}.{factory}", case, Path(folder), **options))
-            )
-            for name, (factory, options) in kinds.items()
-            if name not in left_out
-        }
+        sides = {}
+        for name, (factory, options) in kinds.items():
+            if name not in left_out:
+                side = Side(f"{__package__}.{factory}", case, Path(folder), **options)
+                sides[name] = stack.enter_context(closing(side))
+                # Said now, so that a later side that fails or runs out of time loses only itself.
+                log.info(f"{case}: {name} is ready; {side.first_rate:,.1f} images/s in one turn")
         for _ in range(rounds):
             for side in sides.values():
                 side.take_turn()

@@ -34,6 +34,10 @@ class Side:
         self._start = self._process.submit(_start, factory, case, folder, options).result()
         self.times: list[float] = []
 
+    @property
+    def first_rate(self) -> float:
+        return self._start["images"] / self._start["warm_seconds"]
+
     def take_turn(self) -> None:
         self.times.append(self._process.submit(_timed).result()[0])
 
@@ -70,9 +74,13 @@ def _start(factory: str, case: str, folder: Path, options: dict[str, Any]) -> di
     _memory_before = _resident_peak()  # the libraries' own size is not the work's
     _work = create(case, folder, **options)
     seconds, loss = _timed()
-    for _ in range(_WARM_UP):
-        _work()
-    return {"images": _work.images, "first_seconds": seconds, "first_loss": loss}
+    warm = [_timed()[0] for _ in range(_WARM_UP)]
+    return {
+        "images": _work.images,
+        "warm_seconds": warm[-1],
+        "first_seconds": seconds,
+        "first_loss": loss,
+    }
 
 
 def _timed() -> tuple[float, float]:

@@ -1,8 +1,8 @@
 """`python -m tests.cluster.sabotage FAULT FLAGS`: jaxtrain.main, with a fault at a set moment.
 
-FAULT is `none` or ACTION@MOMENT. An action is a signal's name, `raise` or `hang`. A moment is
-`start`, `compile` (which then never ends), `step=N`, `validation=N`, or `save=N`, when the arrays
-are written and not yet sealed.
+FAULT is `none` or ACTION@MOMENT. An action is a signal's name, `raise`, `exhaust` or `hang`. A
+moment is `start`, `compile` (which then never ends), `step=N`, `validation=N`, or `save=N`, when
+the arrays are written and not yet sealed.
 """
 
 import os
@@ -28,6 +28,8 @@ if __name__ == "__main__":
         if now == moment:
             if name == "raise":
                 raise RuntimeError("the planted fault")
+            if name == "exhaust":
+                raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
             if name == "hang":
                 watches[0].stall_seconds = 3  # only now, so that a slow start cannot exceed it
                 threading.Event().wait()

@@ -199,12 +199,16 @@ def test_an_exception_in_one_process_ends_all_with_its_cause():
     assert "Traceback" in outputs[1]
 
 
-def test_a_long_validation_is_cut_short_and_a_peer_that_is_stuck_is_named():
+def test_a_long_validation_is_cut_short_and_a_peer_that_is_out_of_memory_or_stuck_is_named():
     # In small batches, the validation lasts long enough for the request to reach both within it.
     flags = [*tiny.flags(**HYBRID | {"eval_batch_size": 4}), "--workdir=run"]
     statuses, outputs = launch("flags", ["SIGUSR1@validation=11", "none"], flags)
     assert statuses == [75, 75], outputs
     assert RunFolder("run").checkpoint(11).is_unvalidated
+
+    statuses, outputs = launch("flags", ["none", "exhaust@step=12"], flags)
+    assert statuses == [2, 2], outputs
+    assert all("raise 'accum_steps'" in text for text in outputs)
 
     statuses, outputs = launch("flags", ["none", "hang@step=13"], flags)
     assert statuses == [1, 1], outputs

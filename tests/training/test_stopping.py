@@ -1,6 +1,7 @@
 """A request to stop that comes outside the training steps, in one process."""
 
 import contextlib
+import json
 import os
 import shutil
 import signal
@@ -16,6 +17,7 @@ import pytest
 import jaxtrain
 from jaxtrain.training import run
 from jaxtrain.training.folder import RunFolder
+from jaxtrain.training.saving import Saver
 from jaxtrain.training.validation import Validator
 from tests import tiny
 
@@ -47,7 +49,7 @@ def test_a_validation_is_cut_short_and_the_resumed_run_makes_up_for_it(step, unb
         stop_in_validation(step, monkeypatch)
         assert RunFolder("run").steps()[-1] == step
         assert step not in [row["step"] for row in tiny.rows("run", "val")]
-    assert not Path("run/summary.json").exists()
+    assert not json.loads(Path("run/summary.json").read_text())["finished"]
 
     # As if the process had died between the validation and its save.
     shutil.copytree("run/checkpoints", "saved")
@@ -63,6 +65,35 @@ def test_a_validation_is_cut_short_and_the_resumed_run_makes_up_for_it(step, unb
     assert RunFolder("run").steps() == RunFolder(folder).steps()
     assert not list(Path("run").rglob("unvalidated"))
     np.testing.assert_equal(tiny.saved_arrays("run"), tiny.saved_arrays(folder))
+
+
+def test_callbacks_keep_their_state_over_a_validation_that_is_cut_short(monkeypatch):
+    more = {"data__train_samples": 48, "boost_epochs": 1, "save_losses": "npz"}
+    jaxtrain.train(tiny.config(**OFTEN, **more), "whole")
+    stop_in_validation(3, monkeypatch, **more)
+    assert not Path("run/outputs/losses/epoch-1.npz").exists()
+
+    def die(*_, **__):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Saver, "save", die)  # after the round's files, and before their checkpoint
+        jaxtrain.train(tiny.config(**OFTEN, **more), "run")
+    stop_in_validation(6, monkeypatch, **more)
+    jaxtrain.train(tiny.config(**OFTEN, **more), "run")
+    for name in ("losses/epoch-1", "losses/epoch-2", "boosting/round-3", "boosting/round-6"):
+        ours, theirs = (dict(np.load(f"{r}/outputs/{name}.npz")) for r in ("run", "whole"))
+        assert theirs
+        np.testing.assert_equal(ours, theirs)
+
+
+def test_a_stop_waits_until_overwrite_has_deleted_the_old_run(unbroken, monkeypatch):
+    shutil.copytree(unbroken[0], "run")
+    plan = run.Plan
+    monkeypatch.setattr(run, "Plan", lambda *a: signal.raise_signal(signal.SIGTERM) or plan(*a))
+    with pytest.raises(jaxtrain.StoppedError):
+        jaxtrain.train(tiny.config(**OFTEN), "run", overwrite=True)
+    assert not RunFolder("run").steps()
 
 
 def test_the_validation_before_training_is_cut_short(monkeypatch):

@@ -257,7 +257,8 @@ def _backward_kernel(p: _Problem, given: tuple[_Inputs, dict[str, Any]], grads: 
 def _bias_gradient(p: _Problem, inputs: _Inputs, errors: Arrays) -> Array:
     """Each program sums one tile over a group of examples, and XLA adds up the groups."""
     tiles = p.tiles(p.queries) * p.tiles(p.keys)
-    group = pl.cdiv(p.batch, pl.cdiv(_BIAS_PROGRAMS, tiles * p.heads))
+    # At least two, so that the small start-up check loops too.
+    group = max(pl.cdiv(p.batch, pl.cdiv(_BIAS_PROGRAMS, tiles * p.heads)), 2)
     groups = pl.cdiv(p.batch, group)
 
     def kernel(given: Any, out: Any) -> None:

@@ -19,7 +19,7 @@ CUDNN = frozenset({"cudnn_attention"})
 OLDEST = 8.0
 """The compute capability that Triton and cuDNN's attention need: Ampere's."""
 
-_EXAMPLES = 2  # in a check
+_EXAMPLES = 3  # in a check
 _active = jax.make_user_context(None)  # not a context variable, which JAX's caches would miss
 
 
@@ -125,11 +125,13 @@ def select(
     arguments: tuple[Any, ...],
     *,
     batched: bool = True,
+    optional: str | int | None = None,
     **options: Any,
 ) -> Callable[..., Any] | None:
     """The first of `kernels` that the step being traced allows, with `options` bound.
 
-    If `batched`, the first argument is a tree of arrays whose first axis is the batch.
+    If `batched`, the first argument is a tree of arrays whose first axis is the batch. A loss
+    may leave the result `optional` unused, for which the kernel has another backward pass.
     """
     active: Kernels | None = _active.value
     if not active or any(x.dtype == np.float64 for x in jax.tree.leaves(arguments)):
@@ -141,6 +143,16 @@ def select(
             few = jax.tree.map(lambda x: x.update(shape=(_EXAMPLES, *x.shape[1:])), shapes[0])
             shapes = few, *shapes[1:]
         call = Call(name, fused, partial(plain, **options), shapes)
-        active.calls.setdefault(repr((name, shapes, options)), call)
+        key = repr((name, shapes, options))
+        active.calls.setdefault(key, call)
+        if optional is not None:
+            ours, theirs = (partial(_without, optional, form) for form in (fused, call.plain))
+            active.calls.setdefault(f"{key}, partly used", Call(name, ours, theirs, shapes))
         return fused
     return None
+
+
+def _without(unused: str | int, function: Callable[..., Any], *arguments: Any) -> dict[Any, Any]:
+    results = function(*arguments)
+    named = results if isinstance(results, dict) else dict(enumerate(results))
+    return {name: result for name, result in named.items() if name != unused}

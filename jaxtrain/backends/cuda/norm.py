@@ -108,7 +108,7 @@ def _backward(p: _Problem, residuals: tuple[Array, Array], cotangents: Any) -> t
     if d_normed is None:
         d_normed = jnp.zeros(total.shape, p.dtype)
     tiles = pl.cdiv(p.rows, p.tile_rows)
-    each = pl.cdiv(tiles, _BACKWARD_PROGRAMS)
+    each = max(pl.cdiv(tiles, _BACKWARD_PROGRAMS), 2)  # so that the small start-up check loops too
     programs = pl.cdiv(tiles, each)
 
     def kernel(total: Any, scale: Any, d_total: Any, d_normed: Any, out: dict[str, Any]) -> None:
