@@ -15,6 +15,8 @@ def is_plugin(name: str) -> bool:
 
 def import_plugin(name: str) -> Any:
     try:
+        if not is_plugin(name):  # `trust` knows code by its colon
+            raise ValueError("it has no colon")
         return pkgutil.resolve_name(name)
     except (ImportError, AttributeError, ValueError) as error:
         raise UsageError(

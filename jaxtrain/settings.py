@@ -145,6 +145,8 @@ class Settings(Options):
     """Write TensorBoard events."""
     wandb: Operational[bool] = False
     """Log to Weights & Biases."""
+    wandb_figures: Operational[bool] = False
+    """Also send wandb the figures, which show images from your data."""
     project: Operational[str] = "jaxtrain"
     """The wandb project."""
     peak_tflops: Operational[Positive | None] = None

@@ -15,6 +15,7 @@ os.environ.update(
     JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0.2",
     XLA_FLAGS="--xla_backend_optimization_level=0",  # tiny models spend their time compiling
     PYTHONPATH=str(ROOT),
+    XDG_STATE_HOME=str(ROOT / ".pytest_cache" / "state"),
     WANDB_MODE="offline",
     WANDB_ERROR_REPORTING="false",
     NO_GCE_CHECK="true",

@@ -64,7 +64,9 @@ def open_with_split(
     overrides: dict[str, Any] = dict(arguments.overrides)
     if arguments.data is not None:
         overrides["data.source"] = arguments.data
-    run = open_run(member or arguments.workdir, arguments.step, overrides)
+    run = open_run(
+        member or arguments.workdir, arguments.step, overrides, trust_code=arguments.trust_code
+    )
     task, data = run.task, run.task.settings.data
     if arguments.split:
         return run, arguments.split

@@ -26,6 +26,7 @@ def add_config(parser: argparse.ArgumentParser) -> None:
         metavar="FILE[:VARIANT]",
         help="a recipe; change any of its settings with --config.KEY=VALUE",
     )
+    add_trust(parser)
     parser.set_defaults(overrides={})
 
 
@@ -35,6 +36,15 @@ def add_run(parser: argparse.ArgumentParser) -> None:
     moment.add_argument("--step", default="last", metavar="best|last|N", help="default: last")
     moment.add_argument(
         "--epoch", dest="step", type=epoch, metavar="E", help="the step that ends a saved epoch"
+    )
+    add_trust(parser)
+
+
+def add_trust(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--trust_code",
+        action="store_true",
+        help="let a run that you did not make on this machine import the modules that it names",
     )
 
 

@@ -8,6 +8,7 @@ examples:
 
 import argparse
 
+from jaxtrain.commands.arguments import add_trust
 from jaxtrain.errors import UsageError
 
 
@@ -19,6 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FILE[:VARIANT]",
         help="a recipe; with or without one, change settings with --config.KEY=VALUE",
     )
+    add_trust(parser)
     parser.set_defaults(overrides={})
 
 
@@ -36,7 +38,7 @@ def run(arguments: argparse.Namespace) -> None:
     from jaxtrain.tasks import create_task
 
     if arguments.config:
-        config = load_config(arguments.config, overrides).to_dict()
+        config = load_config(arguments.config, overrides, trust_code=arguments.trust_code).to_dict()
     else:
         defaults = default_config(overrides.get("task", "classification")).to_dict()
         config = apply_overrides(defaults, overrides)

@@ -38,7 +38,7 @@ def run(arguments: argparse.Namespace) -> None:
     output = Path(arguments.output).expanduser()
     check_output(output, arguments.overwrite)
     export_run(
-        open_run(arguments.workdir, arguments.step),
+        open_run(arguments.workdir, arguments.step, trust_code=arguments.trust_code),
         output,
         ema=arguments.ema,
         weights_only=arguments.weights_only,

@@ -40,7 +40,15 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.channel is not None and not arguments.top_images:
         raise UsageError("--channel ranks the images of --top_images. Give that too.")
     if arguments.images:
-        stored, split = open_run(arguments.workdir, arguments.step, arguments.overrides), ""
+        stored, split = (
+            open_run(
+                arguments.workdir,
+                arguments.step,
+                arguments.overrides,
+                trust_code=arguments.trust_code,
+            ),
+            "",
+        )
     else:
         stored, split = open_with_split(arguments)
     task = stored.task

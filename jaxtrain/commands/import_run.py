@@ -31,7 +31,9 @@ def run(arguments: argparse.Namespace) -> None:
     implied = {"init_from": arguments.source} if is_hub_name(arguments.source) else {}
     import_run(
         arguments.source,
-        load_config(arguments.config, implied | arguments.overrides).to_dict(),
+        load_config(
+            arguments.config, implied | arguments.overrides, trust_code=arguments.trust_code
+        ).to_dict(),
         arguments.workdir,
         weights_only=arguments.weights_only,
         overwrite=arguments.overwrite,

@@ -42,7 +42,9 @@ def run(arguments: argparse.Namespace) -> None:
     from jaxtrain.data.images import find_images
     from jaxtrain.experiments.afterwards import open_ensemble, together
 
-    stored, others = open_ensemble(arguments.workdir, arguments.step, arguments.overrides)
+    stored, others = open_ensemble(
+        arguments.workdir, arguments.step, arguments.overrides, trust_code=arguments.trust_code
+    )
     task, source, output = stored.task, arguments.input, arguments.output
     if isinstance(task, PredictsArrays):
         protect_data(output, stored, source)

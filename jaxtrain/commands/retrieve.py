@@ -60,7 +60,9 @@ def run(arguments: argparse.Namespace) -> None:
 
     if arguments.top_k > _MOST_DRAWN:
         raise UsageError(f"A sheet holds {_MOST_DRAWN} images. Lower --top_k: the table has all.")
-    stored = open_run(arguments.workdir, arguments.step, arguments.overrides)
+    stored = open_run(
+        arguments.workdir, arguments.step, arguments.overrides, trust_code=arguments.trust_code
+    )
     task = stored.task
     if not isinstance(task, Retrieves):
         raise UsageError(

@@ -80,7 +80,7 @@ def run(arguments: argparse.Namespace) -> None:
     from jaxtrain.cluster import job
 
     heap.keep_freed_memory()
-    config = load_config(arguments.config, arguments.overrides)
+    config = load_config(arguments.config, arguments.overrides, trust_code=arguments.trust_code)
     job.join(launch)
     summary = train_in_job(
         config,

@@ -26,7 +26,7 @@ def run(arguments: argparse.Namespace) -> None:
     from jaxtrain.stored.opening import open_run
     from jaxtrain.stored.wiring import Wiring
 
-    stored = open_run(arguments.workdir, arguments.step)
+    stored = open_run(arguments.workdir, arguments.step, trust_code=arguments.trust_code)
     if arguments.output:
         protect_data(arguments.output, stored)
     wiring = Wiring(stored)

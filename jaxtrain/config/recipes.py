@@ -8,7 +8,9 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
+from jaxtrain import trust
 from jaxtrain.config import originals
+from jaxtrain.config.originals.syntax import parse
 from jaxtrain.config.overrides import apply_overrides, network_groups
 from jaxtrain.config.pretrained import follow_pretrained
 from jaxtrain.errors import ReportedError, UsageError, suggest
@@ -30,7 +32,9 @@ def to_config(values: Mapping[str, Any]) -> ConfigDict:
     return config
 
 
-def load_config(recipe: str, overrides: Mapping[str, Any] | None = None) -> ConfigDict:
+def load_config(
+    recipe: str, overrides: Mapping[str, Any] | None = None, *, trust_code: bool = False
+) -> ConfigDict:
     """The config that `--config=RECIPE --config.KEY=VALUE ...` stands for.
 
     Args:
@@ -38,6 +42,8 @@ def load_config(recipe: str, overrides: Mapping[str, Any] | None = None) -> Conf
             An original's option file, or the `config.json` of a run, works too, and so does
             `MODEL.json,DATA.json,RUN.json`.
         overrides: Values by dotted key. Strings are read as on the command line.
+        trust_code: Let the `config.json` of a run that you did not make on this machine import
+            the modules that it names.
     """
     if originals.is_composed(recipe):
         composed, rest = originals.read_composed(recipe, overrides or {})
@@ -53,10 +59,18 @@ def load_config(recipe: str, overrides: Mapping[str, Any] | None = None) -> Conf
     elif variant:
         raise UsageError(f"'{path}' has no variants. Leave out ':{variant}'.")
     else:
+        if _belongs_to_a_run(path):
+            trust.check(parse(path, repeats=True), path, trust_code=trust_code)
         given, overrides = originals.read(path, overrides)
         values = merge(default_config(given["task"]).to_dict(), given)
     values["name"] = values.get("name") or path.stem
     return to_config(apply_overrides(follow_pretrained(values, overrides, given), overrides))
+
+
+def _belongs_to_a_run(path: Path) -> bool:
+    """Any other file is one that the user chose, as a recipe is."""
+    marks = "checkpoints", "metrics.jsonl", "summary.json", "train.log", "fold-1", "bag-1"
+    return path.name == "config.json" and any(path.with_name(mark).exists() for mark in marks)
 
 
 def _locate(path: Path) -> Path:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from jaxtrain import trust
 from jaxtrain.abilities import Predicts
 from jaxtrain.data.examples import Examples
 from jaxtrain.experiments import tally
@@ -51,16 +52,20 @@ def predict_again(
 
 
 def open_ensemble(
-    path: str | Path, step: str | int, overrides: Mapping[str, Any]
+    path: str | Path, step: str | int, overrides: Mapping[str, Any], *, trust_code: bool
 ) -> tuple[StoredRun, list[Checkpoint]]:
     """A run. For a folder of bags that predict from images, the first and the others' weights."""
     folder = RunFolder(path)
     config = folder.stored_config() or {}
     kind, count = tally.members_of(config)
+    if kind == "bag":
+        trust.check(config, path, trust_code=trust_code)
     if kind != "bag" or not issubclass(find_task(config["task"]), Predicts):
-        return open_run(path, step, overrides), []
+        return open_run(path, step, overrides, trust_code=trust_code), []
     first, *others = (folder.member(kind, number).path for number in range(1, count + 1))
-    return open_run(first, step, overrides), [find_checkpoint(other, step) for other in others]
+    return open_run(first, step, overrides, trust_code=trust_code), [
+        find_checkpoint(other, step) for other in others
+    ]
 
 
 def together(

@@ -45,6 +45,7 @@ def import_run(
     settings = task.settings
     _check_single(settings)
     folder = RunFolder(workdir) if workdir else RunFolder.default(settings)
+    folder.check_place()
     with (
         runtime.configured(settings),
         locked(folder.path),

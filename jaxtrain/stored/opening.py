@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from jaxtrain import trust
 from jaxtrain.config.overrides import apply_overrides
 from jaxtrain.task import RunLength, Task
 from jaxtrain.tasks import create_task
@@ -50,11 +51,16 @@ class StoredRun:
 
 
 def open_run(
-    path: str | Path, step: str | int = "last", overrides: Mapping[str, Any] | None = None
+    path: str | Path,
+    step: str | int = "last",
+    overrides: Mapping[str, Any] | None = None,
+    *,
+    trust_code: bool = False,
 ) -> StoredRun:
     """The task and program of a checkpoint. The training data need not be present."""
     checkpoint = find_checkpoint(path, step)
     record, overrides = checkpoint.record, overrides or {}
+    trust.check(record.config, path, trust_code=trust_code)
     config = apply_overrides(record.config, overrides)
     if config["data"].get("source") != record.config["data"].get("source"):
         config = _without_own_data(config, overrides)

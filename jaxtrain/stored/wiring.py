@@ -81,6 +81,7 @@ class Wiring:
             )
         if workdir.exists() and (workdir.is_file() or any(workdir.iterdir())):
             raise UsageError(f"'{workdir}' is in use. Give --shrink a new folder.")
+        folder.check_place()
         options, tensors = without_dead_nodes(self._model)
         model = {"name": "mobilenet_v1_like"} | options.model_dump()
         task = create_task(record.config | {"model": model}, record.description)

@@ -1,40 +1,33 @@
 """A run's folder: what is in it, and whether a command may use it."""
 
 import json
+import math
+import os
 import re
+import secrets
 import shutil
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from jaxtrain import trust
 from jaxtrain.errors import UsageError, abridge
 from jaxtrain.files import replacing, write_json
 from jaxtrain.settings import Settings
-from jaxtrain.training.checkpoint import RECORD, Checkpoint
+from jaxtrain.training.checkpoint import CHECKSUMS, RECORD, STATE, Checkpoint
 from jaxtrain.training.claim import LOCK_FILES
-
-# What a run writes, and so all that starting over may delete.
-_PRODUCTS = (
-    "checkpoints",
-    "evaluations",
-    "figures",
-    "metrics.jsonl",
-    "outputs",
-    "retrievals",
-    "summary.json",
-    "tensorboard",
-    "wandb-id.txt",
-    "train.log",
-    "train.*.log",
-    "config.json",
-)
-
+from jaxtrain.training.products import FILES, FOLDERS, find_products
 
 _MEMBER = re.compile(r"(fold|bag)-([1-9]\d*)")
 
 
 class RunFolder:
     def __init__(self, path: str | Path) -> None:
+        if isinstance(path, str) and re.match(r"\w[\w+.-]+://", path):
+            raise UsageError(
+                f"'{path}' is an address, but a run folder must be on a file system. Mount the "
+                "storage, and give its path."
+            )
         self.path = Path(path).expanduser().resolve()
         self.config = self.path / "config.json"
         self.metrics = self.path / "metrics.jsonl"
@@ -46,7 +39,7 @@ class RunFolder:
     @classmethod
     def default(cls, settings: Settings) -> "RunFolder":
         name = settings.name or settings.task.rpartition(":")[2].lower()
-        return cls(Path(settings.out_dir) / f"{name}-{settings.digest()}")
+        return cls(cls(settings.out_dir).path / f"{name}-{settings.digest()}")
 
     def steps(self) -> list[int]:
         """The steps that have a checkpoint, in ascending order."""
@@ -82,14 +75,31 @@ class RunFolder:
     def log(self, process: int) -> Path:
         return self.path / (f"train.{process}.log" if process else "train.log")
 
+    def check_place(self) -> None:
+        """A new run inside a checkpoint would start from step 0, and be deleted with it."""
+        for folder in (self.path, *self.path.parents):
+            if folder.name == "checkpoints" and RunFolder(folder.parent).stored_config():
+                raise UsageError(
+                    f"'{self.path}' lies among the checkpoints of a run. To resume, give "
+                    f"--workdir={folder.parent}. To start from one checkpoint's weights, set "
+                    "'init_from' to it."
+                )
+        for folder in (self.path, *self.path.parents):
+            if all((folder / name).exists() for name in (RECORD, CHECKSUMS, STATE)):
+                raise UsageError(
+                    f"'{self.path}' is part of a checkpoint. Choose another --workdir, and set "
+                    f"'init_from' to '{folder}' to start from its weights."
+                )
+
     def check(self, settings: Settings, *, overwrite: bool, allow_changes: bool) -> None:
         """Refuse a folder whose content this run would spoil. Nothing is written."""
+        self.check_place()
         stored = self.stored_config()
         if stored is None:
-            if products := self._products():
+            if taken := [name for name in (*FOLDERS, *FILES) if (self.path / name).exists()]:
                 raise UsageError(
                     f"'{self.path}' is not a jaxtrain run, but has files that a run would replace: "
-                    f"{abridge(path.name for path in products)}. Choose another --workdir."
+                    f"{abridge(taken)}. Choose another --workdir."
                 )
         elif not (overwrite or allow_changes) and (changes := _changes(stored, settings)):
             raise UsageError(
@@ -109,16 +119,26 @@ class RunFolder:
             is_empty = {path.name for path in member.path.iterdir()} <= set(LOCK_FILES)
             if is_empty and not (in_use and in_use.is_relative_to(member.path)):
                 shutil.rmtree(member.path)
-        for path in self._products():
-            _remove(path)
+        # A checkpoint that holds a user's file must stop looking like one, and so must one that
+        # a crash leaves half deleted.
+        for step in self.steps():
+            self.checkpoint(step).path.rename(
+                self.checkpoints / f"{step}.old-{secrets.token_hex(2)}"
+            )
+        validated = {row["step"] for row in self.rows() if row["split"] != "train"}
+        # The config goes last, so that a folder that is half cleared is still known as a run's.
+        for path in sorted(find_products(self.path, validated), key=self.config.__eq__):
+            path.unlink()
+        for name in FOLDERS:
+            for folder, _, _ in os.walk(self.path / name, topdown=False):
+                with suppress(OSError):  # unless it is empty
+                    Path(folder).rmdir()
 
     def begin(self, settings: Settings) -> None:
         for leftover in self.checkpoints.glob(".*.partial"):
             _remove(leftover)
         write_json(self.config, settings.to_json())
-
-    def _products(self) -> list[Path]:
-        return [path for pattern in _PRODUCTS for path in self.path.glob(pattern)]
+        trust.remember(settings.to_json())
 
     def stored_config(self) -> dict[str, Any] | None:
         try:
@@ -176,12 +196,31 @@ def _step_of_epoch(folder: RunFolder, last: Checkpoint, epoch: int) -> int:
 def _changes(stored: dict[str, Any], settings: Settings) -> list[str]:
     if stored["task"] != settings.task:
         return [f"task: {stored['task']!r} there, {settings.task!r} here"]
-    # Parsing fills in the keys that were added since the run began.
-    before, now = type(settings).parse(stored).decisive(), settings.decisive()
-    return [
+    # Parsing would import what the stored run names.
+    if foreign := set(trust.named_code(stored)) - set(trust.named_code(settings.to_json())):
+        return [f"{name!r} is named there, and not here" for name in sorted(foreign)]
+    # It also fills in the keys that were added since the run began.
+    earlier = type(settings).parse(stored)
+    before, now = earlier.decisive(), settings.decisive()
+    return _losses(earlier, settings) + [
         f"{key}: {before.get(key)!r} there, {now.get(key)!r} here"
         for key in before | now
         if before.get(key) != now.get(key)
+    ]
+
+
+def _losses(earlier: Settings, settings: Settings) -> list[str]:
+    """Changes that leave the results alone, but delete checkpoints that the run was to keep."""
+    kept, keeps = (s.keep_checkpoints or math.inf for s in (earlier, settings))
+    lowered = {
+        "keep_checkpoints": keeps < kept,
+        "keep_initial": settings.keep_initial < earlier.keep_initial,
+    }
+    return [
+        f"{key}: {getattr(earlier, key)} there, {getattr(settings, key)} here, which would delete "
+        "checkpoints"
+        for key, is_lower in lowered.items()
+        if is_lower
     ]
 
 

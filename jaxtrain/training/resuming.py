@@ -21,6 +21,20 @@ def latest_intact(folder: RunFolder) -> Checkpoint | None:
     return None if step is None else replace(folder.checkpoint(step), verified=True)
 
 
+def check_nothing_is_lost(plan: Plan, folder: RunFolder) -> None:
+    """Before a run without a checkpoint starts at step 0, which empties its metrics.
+
+    That is right after a crash before the first save, which must end before the second begins.
+    """
+    reached = max((row["step"] for row in folder.rows()), default=0)
+    if folder.summary.exists() or 0 < 2 * plan.checkpoints.period < reached:
+        raise UsageError(
+            f"The run in '{folder.path}' has results, but its checkpoints are gone, so it cannot "
+            f"resume. Put them back in '{folder.checkpoints}', choose another --workdir, or "
+            "delete the run with --overwrite."
+        )
+
+
 def resume(plan: Plan, checkpoint: Checkpoint) -> tuple[TrainState, Record]:
     state = checkpoint.restore(plan.program)
     # --allow_changes may have brought other settings.

@@ -24,7 +24,12 @@ from jaxtrain.training.loop import fit
 from jaxtrain.training.overview import announce, count_parameters
 from jaxtrain.training.plan import Plan
 from jaxtrain.training.reporting import Reporter, describe_scores
-from jaxtrain.training.resuming import check_description, latest_intact, resume
+from jaxtrain.training.resuming import (
+    check_description,
+    check_nothing_is_lost,
+    latest_intact,
+    resume,
+)
 from jaxtrain.training.saving import Saver, check_space
 
 
@@ -58,6 +63,8 @@ def run(
                 return _sum_up(plan, folder, latest.record)
             state, record = resume(plan, latest)
         else:
+            if job.is_primary() and not overwrite:
+                check_nothing_is_lost(plan, folder)
             state = initial_state(plan.program)
             record = Record(0, plan.length.steps_per_epoch, settings.to_json(), task.describe())
 

@@ -119,6 +119,7 @@ class Wandb(Writer):
             ) from None
         # wandb drops rows below its own step counter, as those after a resume would be.
         self._run.define_metric("*", step_metric="step")
+        self._sends_figures = settings.wandb_figures
         self._image, self._is_lost = wandb.Image, False
         self._earlier_error = sys.exception()  # the caller may be handling one of its own
 
@@ -126,7 +127,8 @@ class Wandb(Writer):
         self._call(self._run.log, _tagged(row) | {"step": row["step"], "epoch": row["epoch"]})
 
     def image(self, name: str, path: Path, step: int) -> None:
-        self._call(self._run.log, {f"figures/{name}": self._image(str(path)), "step": step})
+        if self._sends_figures:
+            self._call(self._run.log, {f"figures/{name}": self._image(str(path)), "step": step})
 
     def close(self) -> None:
         """Without an exit status, wandb shows a run that failed or was stopped as finished."""

@@ -13,8 +13,8 @@ from tests import tiny
 ROW = {"split": "train", "step": 1, "epoch": 0.1, "loss": 2.0}
 
 
-def open_wandb():
-    return closing(Wandb(Path.cwd(), create_task(tiny.config().to_dict()).settings))
+def open_wandb(**overrides):
+    return closing(Wandb(Path.cwd(), create_task(tiny.config(**overrides).to_dict()).settings))
 
 
 def test_the_callers_own_wandb_run_stays_open_and_untouched():
@@ -39,3 +39,13 @@ def test_wandb_learns_how_the_run_ended_and_cannot_end_it(monkeypatch, error, st
             raise error
     run.finish.assert_called_once_with(status)
     assert run.mark_preempting.called == (error is StoppedError)
+
+
+@pytest.mark.parametrize("asked", [{}, {"wandb_figures": True}])
+def test_wandb_gets_figures_only_on_request(monkeypatch, asked):
+    run = mock.Mock()
+    monkeypatch.setattr(wandb, "init", lambda **_: run)
+    monkeypatch.setattr(wandb, "Image", str)
+    with open_wandb(**asked) as writer:
+        writer.image("image_grid", Path("grid.png"), 1)
+    assert run.log.called == bool(asked)

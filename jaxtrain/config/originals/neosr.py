@@ -216,6 +216,7 @@ class NeosrOptions(OptionFile):
             "steps": logger.total_iter,
             "log_every": 1 if debug else logger.print_freq,
             "checkpoint_every": 8 if debug else logger.save_checkpoint_freq or 0,
+            "keep_checkpoints": 0,
             "eval_every": 8 if debug else self.val.val_freq or 0,
             "figure_every": 8 if debug else self.val.val_freq or 0,
             "tensorboard": logger.use_tb_logger and not debug,

@@ -12,9 +12,13 @@ import yaml
 
 from jaxtrain.errors import UsageError
 
+_MOST_BYTES, _MOST_VALUES, _MOST_LEVELS = 2**20, 100_000, 32
+
 
 class _Loader(yaml.SafeLoader):
-    pass
+    def construct_document(self, node: yaml.Node) -> Any:
+        _check_size(node)  # before merge keys copy what their aliases stand for
+        return super().construct_document(node)
 
 
 class _StrictLoader(_Loader):
@@ -69,7 +73,11 @@ PARSERS: dict[str, Callable[[str, bool], Any]] = {
 def parse(path: Path, *, repeats: bool = False) -> dict[str, Any]:
     """With `repeats`, a key may be set again, and its last value counts."""
     try:
-        values = PARSERS.get(path.suffix.lower(), _parse_yaml)(_decode(path.read_bytes()), repeats)
+        with path.open("rb") as file:
+            if len(content := file.read(_MOST_BYTES + 1)) > _MOST_BYTES:
+                raise ValueError("it is larger than 1 MiB")
+        values = PARSERS.get(path.suffix.lower(), _parse_yaml)(_decode(content), repeats)
+        _check_size(values)
     except OSError as error:
         raise UsageError(f"Cannot read '{path}': {error.strerror}.") from None
     except (ValueError, RecursionError) as error:
@@ -77,6 +85,28 @@ def parse(path: Path, *, repeats: bool = False) -> dict[str, Any]:
     if not isinstance(values, dict) or not values:
         raise UsageError(f"'{path}' holds no options. Write one a line, as in 'epochs: 50'.")
     return {str(key): value for key, value in values.items()}
+
+
+def _check_size(root: Any) -> None:
+    """Of values or of YAML's nodes. An alias counts in full wherever it is used."""
+    level, count = [root], 0
+    for _ in range(_MOST_LEVELS):
+        below: list[Any] = []
+        for item in level:
+            below += _children(item)
+            if count + len(below) > _MOST_VALUES:
+                raise ValueError(f"it has over {_MOST_VALUES:,} values, aliases included")
+        level, count = below, count + len(below)
+    if level:
+        raise ValueError(f"it is nested over {_MOST_LEVELS} levels deep")
+
+
+def _children(item: Any) -> list[Any]:
+    if isinstance(item, yaml.MappingNode):
+        return [node for pair in item.value for node in pair]
+    if isinstance(item, yaml.SequenceNode):
+        return item.value
+    return list(item.values()) if isinstance(item, dict) else item if isinstance(item, list) else []
 
 
 def _decode(data: bytes) -> str:

@@ -1,0 +1,56 @@
+"""A stored run may name code to import. It is imported only if the user made or trusts the run."""
+
+import hashlib
+import json
+import os
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from jaxtrain.errors import UsageError, abridge
+
+# Every key but these counts, since a task of the user's own may import from any of its keys.
+_NEVER_IMPORTED = ("name", "desc", "project", "out_dir", "init_from")
+# Not an address, a version such as mnist:3.0.1, or a slice such as train[:80%].
+_CODE = re.compile(r"[^\W\d][\w.]*:(?![/\d])")
+
+
+def named_code(config: Mapping[str, Any]) -> list[str]:
+    """All in a config that could be read as `module:attribute`."""
+    values = [value for key, value in config.items() if key not in _NEVER_IMPORTED]
+    return sorted({text for text in _texts(values) if _CODE.search(text)})
+
+
+def remember(config: Mapping[str, Any]) -> None:
+    """Note, outside the run's folder, that this user began a run with exactly this config."""
+    if named_code(config):
+        with suppress(OSError):  # a read-only home costs only --trust_code
+            (mark := _mark(config)).parent.mkdir(parents=True, exist_ok=True)
+            mark.touch()
+
+
+def check(config: Mapping[str, Any], origin: str | Path, *, trust_code: bool) -> None:
+    """Call it before a stored config is parsed, which imports what it names."""
+    if not trust_code and (names := named_code(config)) and not _mark(config).exists():
+        raise UsageError(
+            f"'{origin}' names code that would be run: {abridge(map(repr, names))}. There is no "
+            "record that you made this run on this machine. If you trust its author, add "
+            "--trust_code, or trust_code=True in Python."
+        )
+
+
+def _mark(config: Mapping[str, Any]) -> Path:
+    """Of the whole config: other arguments could turn a harmless function into a harmful one."""
+    digest = hashlib.sha256(json.dumps(config, sort_keys=True, default=str).encode()).hexdigest()
+    home = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state")
+    return home / "jaxtrain" / "own-runs" / digest
+
+
+def _texts(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, Mapping | list | tuple):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _texts(item)
