@@ -14,6 +14,7 @@ from flax import nnx
 from jax.extend.core import get_opaque_trace_state
 
 from jaxtrain.interop.mapping import named_modules
+from jaxtrain.layers.norm import LayerNorm, Stream
 from parity.report import relative_error
 
 Trace = dict[tuple[str, int], np.ndarray]
@@ -70,20 +71,29 @@ def trace_nnx(module: nnx.Module, inputs: Sequence[Any]) -> tuple[list[np.ndarra
                 if get_opaque_trace_state() != outermost:  # a value cannot leave a `scan`
                     return result
                 if type(self) is kind and id(self) in layers:  # and so not a call of super()
-                    calls[layers[id(self)][0]] += tensors_in(result)[:1]
+                    calls[layers[id(self)][0]] += tensors_in(_as_in_torch(self, result))[:1]
                 return result
 
             return wrapper
 
         # nnx has no hooks, and Python looks `__call__` up on the class.
-        methods = {type(m): type(m).__call__ for _, m in layers.values() if callable(m)}
+        kinds = {type(layer) for _, layer in layers.values() if callable(layer)}
+        names = {kind: "add" if kind is LayerNorm else "__call__" for kind in kinds}
+        methods = {kind: getattr(kind, name) for kind, name in names.items()}
         with ExitStack() as patches:
             for kind, method in methods.items():
-                patches.enter_context(mock.patch.object(kind, "__call__", recording(kind, method)))
+                patches.enter_context(mock.patch.object(kind, names[kind], recording(kind, method)))
             outputs = tensors_in(module(*inputs))
         return outputs, {(name, i): x for name, xs in calls.items() for i, x in enumerate(xs)}
 
     return jax.device_get(call(module, *inputs))
+
+
+def _as_in_torch(layer: nnx.Module, result: Any) -> Any:
+    """Our transformers leave each residual addition to the norm that follows it."""
+    if type(result) is Stream:
+        return result.x + result.update
+    return result[1] if type(layer) is LayerNorm else result
 
 
 def error_in_any_layout(ours: np.ndarray, theirs: np.ndarray) -> float:

@@ -1,7 +1,7 @@
 """Layer normalisation, which can take over the residual addition before it."""
 
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,13 @@ from jaxtrain.backends.cuda import kernels
 from jaxtrain.backends.cuda import norm as pallas
 from jaxtrain.layers.locality import on_each_device
 from jaxtrain.layers.standard import at_least_float32
+
+
+class Stream(NamedTuple):
+    """A block's output: the residual stream, and an update that the next norm adds to it."""
+
+    x: Array
+    update: Array
 
 
 class LayerNorm(nnx.LayerNorm):

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import jax.numpy as jnp
 from flax import nnx
 from flax.nnx.nn.dtypes import promote_dtype
 from jax import Array
@@ -29,11 +30,15 @@ def autocast(
 ) -> Array:
     """`function(x, *weights)` in `dtype`, for a function that treats each example by itself.
 
-    Each device casts the weights itself, so their gradients are summed in float32.
+    In 16 bits each device casts the weights itself, so that their gradients are summed in float32.
     """
-    return on_each_device(
-        lambda *arrays: function(*promote_dtype(arrays, dtype=dtype)), x, *weights
-    )
+
+    def cast_and_call(*arrays: Array | None) -> Array:
+        return function(*promote_dtype(arrays, dtype=dtype))
+
+    if dtype is None or jnp.dtype(dtype).itemsize > 2:
+        return cast_and_call(x, *weights)
+    return on_each_device(cast_and_call, x, *weights)
 
 
 def localize_layers(model: nnx.Module, batch_size: int) -> None:

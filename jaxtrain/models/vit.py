@@ -17,7 +17,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from jaxtrain.layers.attention import attend, split_heads
-from jaxtrain.layers.norm import LayerNorm, added
+from jaxtrain.layers.norm import LayerNorm, Stream, added
 from jaxtrain.layers.patches import PatchEmbed
 from jaxtrain.layers.probe import NO_PROBE, Probe
 from jaxtrain.layers.remat import rematerialized
@@ -109,8 +109,6 @@ class LayerScale(nnx.Module):
 
 
 class Block(nnx.Module):
-    """It takes and gives the residual stream with its last update, which the next norm adds."""
-
     def __init__(self, options: ViTOptions, *, rngs: nnx.Rngs) -> None:
         dim = options.embed_dim
         self.norm1 = LayerNorm(dim, eps=options.norm_eps, rngs=rngs)
@@ -122,12 +120,12 @@ class Block(nnx.Module):
         self.prefix = options.prefix
         self.dtype: DTypeLike | None = None
 
-    def __call__(self, x: Tokens, update: Tokens | None, *, probe: Probe) -> tuple[Tokens, Tokens]:
+    def __call__(self, x: Tokens, update: Tokens | None, *, probe: Probe) -> Stream:
         x, normed = self.norm1.add(x, update, self.dtype)
         x, normed = self.norm2.add(x, self.ls1(self.attn(normed, probe.at("attn"))), self.dtype)
         branch = self.ls2(self.mlp(normed))
         probe.record("features", lambda: (x + branch)[:, self.prefix :])
-        return x, branch
+        return Stream(x, branch)
 
 
 class VisionTransformer(nnx.Module):

@@ -8,7 +8,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from jaxtrain.layers.attention import Projection, attend, split_heads
-from jaxtrain.layers.norm import LayerNorm
+from jaxtrain.layers.norm import LayerNorm, Stream
 from jaxtrain.layers.precision import autocast
 from jaxtrain.layers.probe import Probe
 from jaxtrain.layers.standard import dense, dropout
@@ -71,8 +71,6 @@ class Attention(nnx.Module):
 
 
 class Block(nnx.Module):
-    """It takes and gives the residual stream with its last update, which the next norm adds."""
-
     def __init__(
         self, family: Family, options: TopoMoEOptions, stage: StagePlan, *, rngs: nnx.Rngs
     ) -> None:
@@ -91,7 +89,7 @@ class Block(nnx.Module):
         wiring: WiringCost | None,
         *,
         probe: Probe,
-    ) -> tuple[Tokens, Tokens]:
+    ) -> Stream:
         x, queries = self.norm1.add(x, update, self.dtype)
         keys = queries if context is None else self.norm1.add(context, None, self.dtype)[1]
         update = self.attn(queries, keys, wiring, probe.at("attn"))
@@ -99,4 +97,4 @@ class Block(nnx.Module):
         x, normed = self.norm2.add(x, update, None if isinstance(self.mlp, SoftMoE) else self.dtype)
         update = self.mlp(normed, maps, probe.at("mlp"))
         probe.record("features", lambda: x + update)
-        return x, update
+        return Stream(x, update)
