@@ -7,15 +7,19 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from jaxtrain import ownership
+
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """A temporary path, which takes the place of `path` if the block succeeds."""
+    ownership.check(path)
     temporary = path.with_name(f".{path.name}.partial")
     try:
         yield temporary
         sync(temporary)
         temporary.replace(path)
+        ownership.note(path)
     finally:
         temporary.unlink(missing_ok=True)
 

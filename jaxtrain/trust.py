@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -10,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxtrain.errors import UsageError, abridge
+from jaxtrain.ownership import state_folder
 
 # Every key but these counts, since a task of the user's own may import from any of its keys.
 _NEVER_IMPORTED = ("name", "desc", "project", "out_dir", "init_from")
@@ -44,8 +44,7 @@ def check(config: Mapping[str, Any], origin: str | Path, *, trust_code: bool) ->
 def _mark(config: Mapping[str, Any]) -> Path:
     """Of the whole config: other arguments could turn a harmless function into a harmful one."""
     digest = hashlib.sha256(json.dumps(config, sort_keys=True, default=str).encode()).hexdigest()
-    home = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state")
-    return home / "jaxtrain" / "own-runs" / digest
+    return state_folder() / "own-runs" / digest
 
 
 def _texts(value: Any) -> Iterator[str]:

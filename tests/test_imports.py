@@ -9,6 +9,7 @@ from tests.conftest import ROOT
 # A module may import from its own row's entry, and from the rows above it.
 ROWS = [
     ["errors"],
+    ["ownership"],
     ["console", "files", "plugins", "schema", "trust"],
     ["backends"],
     ["settings", "layers"],

@@ -1,15 +1,21 @@
 """The arguments of the commands that apply a stored run to data."""
 
 import argparse
+import functools
 import os
+from collections.abc import Callable
+from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from jaxtrain import ownership
 from jaxtrain.commands.arguments import add_run
 from jaxtrain.errors import UsageError
 
 if TYPE_CHECKING:
     from jaxtrain.stored.opening import StoredRun
+
+Command = Callable[[argparse.Namespace], None]
 
 
 def positive(text: str) -> int:
@@ -34,6 +40,25 @@ def add_split(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--split", metavar="NAME", help="default: the validation split, or else the test split"
     )
+
+
+def add_overwrite(parser: argparse.ArgumentParser) -> None:
+    text = "let --output replace files that this command did not write"
+    parser.add_argument("--overwrite", action="store_true", help=text)
+
+
+def guarded(run: Command) -> Command:
+    """The command of a module, which replaces at `--output` only what it wrote itself."""
+
+    @functools.wraps(run)
+    def guarded_run(arguments: argparse.Namespace) -> None:
+        name = run.__module__.rpartition(".")[2]
+        # A default output lies in a folder that is kept for this command.
+        guard = ownership.guarding(name, overwrite=arguments.overwrite)
+        with guard if arguments.output else nullcontext():
+            run(arguments)
+
+    return guarded_run
 
 
 def protect_data(output: Path, stored: "StoredRun", *inputs: str | Path) -> None:

@@ -8,11 +8,21 @@ examples:
 """
 
 import argparse
+import itertools
+import json
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from jaxtrain.commands.applying import add_split, add_weights, open_with_split, user_path
+from jaxtrain.commands.applying import (
+    add_overwrite,
+    add_split,
+    add_weights,
+    guarded,
+    open_with_split,
+    user_path,
+)
 from jaxtrain.errors import UsageError
 
 if TYPE_CHECKING:
@@ -21,6 +31,7 @@ if TYPE_CHECKING:
     from jaxtrain.task import HostArrays
 
 _LONGEST_SHOWN = 30
+_REQUEST = "request.json"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,8 +43,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FOLDER",
         help="for tables and pictures; default: RUN/evaluations/SPLIT-STEP",
     )
+    add_overwrite(parser)
 
 
+@guarded
 def run(arguments: argparse.Namespace) -> None:
     from jaxtrain.results.tables import as_json
 
@@ -80,18 +93,25 @@ def _evaluate_run(
     from jaxtrain.abilities import Report, Reports
     from jaxtrain.console import log
     from jaxtrain.experiments.afterwards import predict_again
+    from jaxtrain.results.files import writing
     from jaxtrain.results.tables import as_json, print_table
 
     stored, split = open_with_split(arguments, path)
     task = stored.task
     examples = task.examples(split, training=False)
-    folder = output or _default_folder(stored, split, arguments.ema)
+    request = {"data": arguments.data and str(Path(arguments.data).expanduser().resolve())}
+    request |= {"split": split, "overrides": arguments.overrides}
+    folder = output or _folder_for(request, _default_folder(stored, split, arguments.ema))
     with stored.loaded("Evaluating", ema=arguments.ema, output=folder) as model:
         if isinstance(task, Reports):
             report = task.report(model, examples)
         else:
             report = Report(task.score(model, examples))
         surveyed, _ = model.evaluator.survey(stored.program.model, model.params, model.buffers, {})
+        if not output:
+            # A run that is read-only is reported below.
+            with suppress(UsageError), writing(folder / _REQUEST) as file:
+                file.write_text(json.dumps(request))
         mean, further = predict_again(stored, model, split, examples, folder, before)
         report.metrics.update(surveyed | further)
 
@@ -122,6 +142,19 @@ def _save(report: "Report", folder: Path) -> None:
     for name, figure in report.figures.items():
         write_figure(folder / f"{name}.png", figure)
     log.info(f"The report is in '{folder}'.")
+
+
+def _folder_for(request: dict[str, Any], usual: Path) -> Path:
+    """`usual`, or a numbered neighbour if that holds the report on other data or settings."""
+
+    def is_free(folder: Path) -> bool:
+        try:
+            return json.loads((folder / _REQUEST).read_bytes()) == request
+        except (OSError, ValueError):
+            return not (folder / "metrics.json").exists()
+
+    others = (usual.with_name(f"{usual.name}~{number}") for number in itertools.count(2))
+    return next(filter(is_free, itertools.chain([usual], others)))
 
 
 def _default_folder(stored: "StoredRun", split: str, ema: bool) -> Path:

@@ -9,7 +9,15 @@ examples:
 import argparse
 from typing import Any
 
-from jaxtrain.commands.applying import add_split, add_weights, open_with_split, positive, user_path
+from jaxtrain.commands.applying import (
+    add_overwrite,
+    add_split,
+    add_weights,
+    guarded,
+    open_with_split,
+    positive,
+    user_path,
+)
 from jaxtrain.errors import UsageError
 
 
@@ -23,8 +31,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--pool", choices=("avg", "max"), help="over the positions; default: keep them all")
     add("--top_images", type=positive, metavar="K", help="each position's K strongest images")
     add("--channel", type=int, metavar="N", help="rank those by one channel, not by the norm")
+    add_overwrite(parser)
 
 
+@guarded
 def run(arguments: argparse.Namespace) -> None:
     from jaxtrain.abilities import HasFeatures
     from jaxtrain.console import log

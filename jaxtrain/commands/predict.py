@@ -11,7 +11,14 @@ examples:
 
 import argparse
 
-from jaxtrain.commands.applying import add_weights, positive, protect_data, user_path
+from jaxtrain.commands.applying import (
+    add_overwrite,
+    add_weights,
+    guarded,
+    positive,
+    protect_data,
+    user_path,
+)
 from jaxtrain.errors import UsageError
 
 
@@ -34,8 +41,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--top_k", type=positive, default=5, metavar="K", help="classes for each image; default: 5"
     )
+    add_overwrite(parser)
 
 
+@guarded
 def run(arguments: argparse.Namespace) -> None:
     from jaxtrain.abilities import Predicts, PredictsArrays
     from jaxtrain.console import log

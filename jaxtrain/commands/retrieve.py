@@ -16,7 +16,7 @@ import zlib
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol, runtime_checkable
 
-from jaxtrain.commands.applying import add_weights, positive, protect_data
+from jaxtrain.commands.applying import add_overwrite, add_weights, guarded, positive, protect_data
 from jaxtrain.errors import UsageError
 
 if TYPE_CHECKING:
@@ -50,8 +50,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="PATH",
         help="a folder, or the name of the table or the .png; default: RUN/retrievals/QUERY",
     )
+    add_overwrite(parser)
 
 
+@guarded
 def run(arguments: argparse.Namespace) -> None:
     from jaxtrain.console import log
     from jaxtrain.results.files import write_figure

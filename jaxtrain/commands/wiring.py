@@ -9,7 +9,7 @@ examples:
 import argparse
 from pathlib import Path
 
-from jaxtrain.commands.applying import protect_data
+from jaxtrain.commands.applying import add_overwrite, guarded, protect_data
 from jaxtrain.commands.arguments import add_run
 
 
@@ -18,8 +18,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--output", type=Path, metavar="FILE", help="for the edge list: .csv, .tsv or .jsonl")
     add("--shrink", type=Path, metavar="RUN", help="a new run, of the model without dead nodes")
+    add_overwrite(parser)
 
 
+@guarded
 def run(arguments: argparse.Namespace) -> None:
     from jaxtrain.console import log
     from jaxtrain.results.tables import as_json, print_table, write_table

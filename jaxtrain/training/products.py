@@ -9,7 +9,7 @@ FILES = "config.json", "metrics.jsonl", "summary.json", "wandb-id.txt", "train.l
 
 _REPORTS = (
     "average_precision.png|confusion_matrix.png|confusions.csv|images.csv|metrics.json|"
-    "minterm_kernel.png|per_class.csv|per_minterm.csv|queries.csv"
+    "minterm_kernel.png|per_class.csv|per_minterm.csv|queries.csv|request.json"
 )
 _ARRAYS = r"\.(npz|mat|jsonl)"
 _PATTERNS = (

@@ -33,11 +33,12 @@ def test_a_broken_image_leaves_the_old_output_or_is_skipped(run, capsys):
     samples.one_folder(Path("new"), 18)
     samples.write("new/green/4.png", b"")
     samples.write("out.csv", "mine")
-    assert tiny.command("predict", run, "new", "--output=out.csv") == 2
+    assert tiny.command("predict", run, "new", "--output=out.csv", "--overwrite") == 2
     assert "green/4.png" in capsys.readouterr().err
     assert Path("out.csv").read_text() == "mine"
 
-    assert tiny.command("predict", run, "new", "--output=out.csv", "--config.data.skip_broken") == 0
+    skipping = "--overwrite", "--config.data.skip_broken"
+    assert tiny.command("predict", run, "new", "--output=out.csv", *skipping) == 0
     assert "skipped 1 broken" in capsys.readouterr().err
     rows = list(csv.DictReader(Path("out.csv").read_text().splitlines()))
     assert len(rows) == 17

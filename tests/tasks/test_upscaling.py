@@ -8,6 +8,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from PIL import Image, ImageCms
 
+from jaxtrain import ownership
 from jaxtrain.data.decoding import Decoder
 from jaxtrain.data.images import find_images
 from jaxtrain.data.superres.pictures import Picture, read_picture, write_picture
@@ -211,3 +212,14 @@ def test_refusals_write_nothing(source, output, message):
         upscale(source, output)
     assert {path: path.read_bytes() for path in Path().rglob("*.*")} == before
     assert upscale("in", "out", skip_broken=True) == 1
+
+
+def test_a_folder_of_other_images_is_left_alone():
+    for name in ("lq/a.png", "lq/b.png", "gt/b.png"):
+        Path(name).parent.mkdir(exist_ok=True)
+        Image.fromarray(noise(4, 4, 3)).save(name)
+    target = Path("gt/b.png").read_bytes()
+    refused = pytest.raises(UsageError, match="not an unchanged result")
+    with ownership.guarding("predict", overwrite=False), refused:
+        upscale("lq", "gt")
+    assert [path.read_bytes() for path in Path("gt").iterdir()] == [target]

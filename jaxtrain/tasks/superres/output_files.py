@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
+from jaxtrain import ownership
 from jaxtrain.data.images import SUFFIXES
 from jaxtrain.errors import UsageError
 
@@ -35,6 +36,7 @@ def check_writable(files: Collection[Path], inputs: Iterable[str], key: str) -> 
                 f"Writing '{file}' would replace the input '{protected[identity]}'. Choose another "
                 f"{key}."
             )
+        ownership.check(file)  # now, so that no refusal comes half-way
         if file.is_dir():
             raise UsageError(f"'{file}' is a folder. Move it, or choose another {key}.")
     for folder in {folder for file in files for folder in file.parents}:
