@@ -28,6 +28,9 @@ SHARED = {
     "sharding": "fsdp",
 }
 DIGITS = {"data.train_samples": 160, "data.val_samples": 48}
+# Real and fake cancel in some of the critic's gradients. With its usual ε, Adam would turn the
+# rounding that is left of them into whole steps.
+WGAN = {"data.image_size": 4, "optimizer.eps": 1e-2}
 
 
 @dataclass(frozen=True)
@@ -56,7 +59,7 @@ RECIPES = [
     Recipe("lenet", {"model.img_size": 12, "figures": ()} | DIGITS, "loss", -1),
     Recipe("superres", tiny.SUPERRES, "psnr", 1, ("in.png", "out.png")),
     Recipe("subspaces", {"model.img_size": 8} | DIGITS, "auprc", 1, exports_optimizer=False),
-    Recipe("wgan_gp", {"data.image_size": 4} | DIGITS, "moment_error", -1, ("3", "out.npz")),
+    Recipe("wgan_gp", WGAN | DIGITS, "moment_error", -1, ("3", "out.npz")),
 ]
 WITHOUT_VALIDATION = {"data.val_split": None, "eval_first": False, "checkpoint_every": 0}
 
