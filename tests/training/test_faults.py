@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import jaxtrain
+from jaxtrain.backends.cuda import driver
 from jaxtrain.errors import SaveError
 from jaxtrain.training.checkpoint import Checkpoint, DamagedCheckpointError
 from jaxtrain.training.folder import RunFolder
@@ -134,9 +135,11 @@ def test_a_signal_saves_and_stops(number, monkeypatch):
 
 
 def test_a_dry_run_writes_nothing_and_warns_of_an_unused_gpu(monkeypatch, capsys):
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    monkeypatch.setattr(driver, "_asked_for_cpu", lambda: False)
+    monkeypatch.setattr(driver, "has_gpu", lambda: True)
+    monkeypatch.setattr(driver, "plugin_release", lambda: None)
     found = jaxtrain.train(tiny.config(**OFTEN), dry_run=True)
     assert (found["steps"], found["parameters"]) == (6, 3274)
     assert found["step_bytes_per_device"] > found["state_bytes_per_device"] > 4 * 4 * 3274
-    assert "JAX runs on the CPU" in capsys.readouterr().err
+    assert "this run trains on the CPU" in capsys.readouterr().err
     assert not list(Path().iterdir())

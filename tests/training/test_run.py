@@ -26,10 +26,10 @@ def unbroken(tmp_path_factory):
 def crash_before_saving(monkeypatch, step):
     save = Saver.save
 
-    def crashing(self, state, record):
+    def crashing(self, state, record, **options):
         if record.step == step:
             raise RuntimeError("crash")
-        save(self, state, record)
+        save(self, state, record, **options)
 
     monkeypatch.setattr(Saver, "save", crashing)
 
