@@ -17,6 +17,7 @@ if __name__ == "__main__":
     from jaxtrain.cluster.failure import FailureWatch
     from jaxtrain.training import claim, monitor, run, saving, validation
 
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     fault, *flags = sys.argv[1:]
     name, _, moment = fault.partition("@")
     plan, follow, seal = run.Plan, monitor.Monitor.follow, saving.seal

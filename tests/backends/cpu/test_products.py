@@ -1,7 +1,7 @@
 import jax
 import numpy as np
 
-from jaxtrain.backends.cpu import compiler
+from jaxtrain.backends import compiler
 from jaxtrain.backends.cpu.lowering import install_rewrites
 
 
@@ -17,7 +17,8 @@ def test_a_weight_gradient_sums_over_one_axis_and_only_on_cpus():
 
 
 def test_an_option_that_xla_does_not_know_is_left_out(monkeypatch):
-    known = compiler.options()
+    mesh = jax.make_mesh((1,), ("alone",))
+    known = compiler.options(mesh, deterministic=False)
     assert known
-    monkeypatch.setitem(compiler._OPTIONS, "xla_cpu_from_another_release", True)
-    assert compiler.options.__wrapped__() == known
+    monkeypatch.setitem(compiler._CPU, "xla_cpu_from_another_release", True)
+    assert compiler.options(mesh, deterministic=False) == known
