@@ -89,7 +89,7 @@ def trace_nnx(module: nnx.Module, inputs: Sequence[Any]) -> tuple[list[np.ndarra
     return jax.device_get(call(module, *inputs))
 
 
-def _as_in_torch(layer: nnx.Module, result: Any) -> Any:
+def _as_in_torch(layer: object, result: Any) -> Any:
     """Our transformers leave each residual addition to the norm that follows it."""
     if type(result) is Stream:
         return result.x + result.update
