@@ -150,6 +150,8 @@ class TrainStep:
 
     def _global_norm(self, grads: Arrays) -> jax.Array:
         """Small arrays are joined first, since on a GPU each sum is a launch."""
+        if self.layout.device.platform == "cpu":  # where joining them only costs time
+            return optax.tree.norm(grads)
         places = self.layout.shardings(grads)
         small = [p for p, g in grads.items() if g.size <= _SMALL and places[p].is_fully_replicated]
         joined = [jnp.concatenate([grads[path].ravel() for path in small])] if small else []
