@@ -1,6 +1,6 @@
 """The settings that every task has. A task adds its own by subclassing.
 
-A default never changes once released: stored runs rely on it for the keys that they lack.
+A new key, or a new default, needs a line in `jaxtrain.migration`.
 """
 
 import hashlib
@@ -35,6 +35,8 @@ class DataSettings(Options):
     """The split to validate on. None turns validation off."""
     test_split: Operational[str | None] = None
     """A further split that is scored at each validation, and has no say in which is the best."""
+    allow_overlap: bool = False
+    """Also score samples that were trained on, and accept groups that two splits share."""
     epoch_repeats: Size = 1
     """How many times an epoch holds each example."""
     threads: Operational[Size] = 4
@@ -160,8 +162,9 @@ class Settings(Options):
     """Run one batch of each phase: training, validation, figures and a checkpoint."""
     folds: Count = 0
     """Cross-validate: train this many models, each without one part of the data. 0 trains one."""
-    fold_kind: Literal["contiguous", "stratified", "grouped"] = "contiguous"
-    """Cut ranges of samples, shuffled parts with the classes' proportions, or ranges of groups."""
+    fold_kind: Literal["auto", "stratified", "grouped", "contiguous"] = "auto"
+    """Cut shuffled parts with the classes' proportions, ranges of groups, or ranges of samples.
+    `auto` takes the first of these that the data allow, and so never divides a group."""
     fold_groups: Size | None = None
     """Take the samples to be this many consecutive groups of one size, which folds keep whole."""
     fold_seed: int = pydantic.Field(0, ge=0, lt=2**32)

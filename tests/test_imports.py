@@ -11,7 +11,7 @@ ROWS = [
     ["errors"],
     ["ownership"],
     ["console", "files", "plugins", "schema", "trust"],
-    ["backends"],
+    ["backends", "migration"],
     ["settings", "layers"],
     ["cluster", "interop.mapping", "interop.unpickling"],
     ["interop.state_dict", "interop.optimizer_state"],

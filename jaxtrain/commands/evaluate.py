@@ -98,7 +98,7 @@ def _evaluate_run(
 
     stored, split = open_with_split(arguments, path)
     task = stored.task
-    examples = task.examples(split, training=False)
+    examples, positions = stored.to_score(split)
     request = {"data": arguments.data and str(Path(arguments.data).expanduser().resolve())}
     request |= {"split": split, "overrides": arguments.overrides}
     folder = output or _folder_for(request, _default_folder(stored, split, arguments.ema))
@@ -112,7 +112,7 @@ def _evaluate_run(
             # A run that is read-only is reported below.
             with suppress(UsageError), writing(folder / _REQUEST) as file:
                 file.write_text(json.dumps(request))
-        mean, further = predict_again(stored, model, split, examples, folder, before)
+        mean, further = predict_again(stored, model, split, examples, positions, folder, before)
         report.metrics.update(surveyed | further)
 
     if skipped := len(examples) - report.metrics["count"]:

@@ -21,6 +21,7 @@ from jaxtrain.errors import UsageError
 
 if TYPE_CHECKING:
     from jaxtrain.abilities import Report
+    from jaxtrain.data.fingerprints import Fingerprints
     from jaxtrain.stored.opening import StoredRun
     from jaxtrain.task import Runner
 
@@ -31,9 +32,18 @@ _MOST_DRAWN = 400
 @runtime_checkable
 class Retrieves(Protocol):
     def retrieve(
-        self, runner: "Runner", query: str, source: str, split: str | None, shown: int
+        self,
+        runner: "Runner",
+        query: str,
+        source: str,
+        split: str | None,
+        shown: int,
+        trained: "Fingerprints",
     ) -> "Report":
-        """With the table `ranking`, and the figure `contact_sheet` of its first `shown` images."""
+        """With the table `ranking`, and the figure `contact_sheet` of its first `shown` images.
+
+        The `trained` images are ranked too, but have no part in the metrics.
+        """
         ...
 
 
@@ -74,9 +84,12 @@ def run(arguments: argparse.Namespace) -> None:
     for output in (table, sheet):
         protect_data(output, stored, arguments.source)
     with stored.loaded("Ranking", ema=arguments.ema) as model:
-        report = task.retrieve(
-            model, arguments.query, arguments.source, arguments.split, arguments.top_k
+        query, split, trained = (
+            arguments.query,
+            arguments.split,
+            stored.not_to_score(arguments.split),
         )
+        report = task.retrieve(model, query, arguments.source, split, arguments.top_k, trained)
 
     ranking = report.tables["ranking"]
     write_table(table, ranking)

@@ -8,7 +8,7 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from jaxtrain import trust
+from jaxtrain import migration, trust
 from jaxtrain.config import originals
 from jaxtrain.config.originals.syntax import parse
 from jaxtrain.config.overrides import apply_overrides, network_groups
@@ -59,9 +59,11 @@ def load_config(
     elif variant:
         raise UsageError(f"'{path}' has no variants. Leave out ':{variant}'.")
     else:
-        if _belongs_to_a_run(path):
+        if is_stored := _belongs_to_a_run(path):
             trust.check(parse(path, repeats=True), path, trust_code=trust_code)
         given, overrides = originals.read(path, overrides)
+        if is_stored:
+            given = migration.upgrade(given, find_task(given["task"]).Settings)
         values = merge(default_config(given["task"]).to_dict(), given)
     values["name"] = values.get("name") or path.stem
     return to_config(apply_overrides(follow_pretrained(values, overrides, given), overrides))

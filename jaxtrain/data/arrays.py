@@ -16,7 +16,8 @@ from jaxtrain.data import array_files
 from jaxtrain.data.dataset import Dataset, sound
 from jaxtrain.data.decoding import BrokenImageError, Decoder
 from jaxtrain.data.examples import BROKEN, Example
-from jaxtrain.data.images import ImageFiles, Scan, is_image
+from jaxtrain.data.fingerprints import Fingerprints, fingerprint
+from jaxtrain.data.images import ImageFiles, Scan, Subset, is_image
 from jaxtrain.data.joining import ORIGIN
 from jaxtrain.data.labelled import LabelledImages, Source, encode
 from jaxtrain.data.normalising import Norm, Scaling, moments
@@ -105,6 +106,10 @@ class ArrayExamples:
 
     def subset(self, indices: np.ndarray) -> Self:
         return replace(self, rows=self.rows[indices])
+
+    def fingerprints(self) -> Fingerprints:
+        assert self.data is not None
+        return fingerprint(Subset(self.data.images, self.rows), self.data.labels[self.rows])
 
     def box(self, name: str, patch: int) -> tuple[slice, ...]:
         return self.boxes[name][patch] if name in self.boxes else ()

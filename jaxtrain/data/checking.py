@@ -75,7 +75,3 @@ def _leaks(
                 f"'{first.images.name(digests[a][shared[0]])}' and "
                 f"'{second.images.name(digests[b][shared[0]])}'."
             )
-        if first.groups is None or second.groups is None:
-            continue
-        if groups := sorted(set(first.groups) & set(second.groups)):
-            yield f"'{a}' and '{b}' share the groups {abridge(groups)}."

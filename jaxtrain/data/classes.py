@@ -8,23 +8,25 @@ from pathlib import Path
 from jaxtrain.data.text import clean, read_text
 from jaxtrain.errors import UsageError
 
+_HEADING = re.compile(r"(class(es)?|labels?|categor(y|ies))(names?)?|names?")
 
-def read_classes(value: object) -> tuple[str, ...] | None:
+
+def read_classes(value: object, encoding: str | None = None) -> tuple[str, ...] | None:
     """Names from a sequence, from a file with one a line, or from text with commas."""
     if value is None:
         return None
-    items = value if isinstance(value, list | tuple) else _split(str(value))
+    items = value if isinstance(value, list | tuple) else _split(str(value), encoding)
     names = tuple(name for item in items if (name := clean(str(item))))
     if not names:
         raise UsageError(f"'data.classes' is {value!r}, which has no names. Give one a line.")
     return names
 
 
-def _split(text: str) -> list[str]:
+def _split(text: str, encoding: str | None) -> list[str]:
     with suppress(OSError):  # a long list of names is too long for a path
         if (path := Path(text).expanduser()).is_file():
-            content = read_text(path)
-            return _listed(content) or [_unquoted(line) for line in content.split("\n")]
+            content = read_text(path, encoding)
+            return _listed(content) or _lines(content, path)
     if items := _listed(text):
         return items
     if "," not in text:
@@ -33,6 +35,21 @@ def _split(text: str) -> list[str]:
             "or the names with commas between them."
         )
     return text.split(",")
+
+
+def _lines(content: str, path: Path) -> list[str]:
+    """Without a heading, which would shift every name by one."""
+    first, *rest = [line for line in content.split("\n") if clean(line)] or [""]
+    cells = [
+        re.sub(r"[\W_]+", "", cell).lower() for cell in re.split(r"[,;\t]", first.rstrip(",;\t"))
+    ]
+    is_heading = any(map(_HEADING.fullmatch, cells))
+    if is_heading and len(cells) > 1:
+        raise UsageError(
+            f"'{path}' starts with '{clean(first)}', and so seems to be a table. Keep only its "
+            "column of names, in the order of the model's outputs."
+        )
+    return [_unquoted(line) for line in (rest if is_heading else [first, *rest])]
 
 
 def _listed(text: str) -> list[str]:

@@ -13,7 +13,7 @@ from jaxtrain.data.sampling import hold_out, sample
 from jaxtrain.data.settings import SourceSettings
 from jaxtrain.data.sources import open_source
 from jaxtrain.data.sources.splits import FAMILIES, WHOLE, choose_split, family, find_split
-from jaxtrain.errors import UsageError
+from jaxtrain.errors import UsageError, abridge
 
 
 class Dataset:
@@ -64,6 +64,12 @@ class Dataset:
         if classes is None:
             return data
         names = tuple(settings.classes or ())
+        if data.numbered and len(names) == len(data.classes) + 1 and name == settings.train_split:
+            data = data.with_problem(
+                f"'data.classes' has {len(names)} names, and '{data.origin}' has the numbers 0 to "
+                f"{len(names) - 2}. If '{names[0]}' is a heading, remove it. Otherwise remove "
+                f"'{names[-1]}', or add images of it."
+            )
         if data.numbered and len(data.classes) <= len(names) and set(data.classes) - set(names):
             data = replace(data, classes=names[: len(data.classes)])
         return data.with_classes(classes)
@@ -118,15 +124,30 @@ class Dataset:
         settings = self.settings
         found = choose_split(name, self.source, settings.source)
         if name == found or family(name) == family(found):
-            return self._open(found)
+            return self._open_apart(found)
         if name == settings.val_split and find_split(settings.test_split or "", [found]):
             raise UsageError(
                 f"'{settings.source}' has no split '{name}', so '{found}' would pick the best "
                 "checkpoint, although it is 'data.test_split'. Set 'data.val_split' to None, or "
                 "leave 'data.test_split' out."
             )
-        return self._open(found).noting(
+        return self._open_apart(found).noting(
             f"'{settings.source}' has no split '{name}', so '{found}' takes its place."
+        )
+
+    def _open_apart(self, name: str) -> LabelledImages:
+        """A split, which must have none of the training split's groups."""
+        data, training = self._open(name), find_split(self.settings.train_split, self.source)
+        if data.groups is None or training in (None, name) or self.settings.allow_overlap:
+            return data
+        trained = self._open(str(training)).groups
+        if trained is None or not len(shared := np.intersect1d(data.groups, trained)):
+            return data
+        return data.with_problem(
+            f"'{self.settings.source}' has the groups {abridge(shared)} in both '{training}' and "
+            f"'{name}', which flatters the scores. Put each group in one split, or set "
+            "'data.split_column' to '-' to have whole groups held out. If they are not the same "
+            "groups, set 'data.group_column' to '-'."
         )
 
     @cached_property

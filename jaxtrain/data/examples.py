@@ -22,6 +22,8 @@ class Examples(Protocol):
     - `labels` and `groups`: arrays with a row for each sample;
     - `name(index)`: what results call a sample;
     - `sample_count`, where a sample is several examples, such as its patches.
+
+    A run recognises its data by `fingerprints()`. Without that, it knows only their number.
     """
 
     def __len__(self) -> int: ...

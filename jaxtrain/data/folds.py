@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Sized
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -57,6 +58,9 @@ def assign_folds(settings: Settings, examples: Sized) -> np.ndarray:
         raise UsageError(f"'folds' is {folds}, but there are only {units} {what}. Lower it.")
     if kind == "stratified":
         return _stratified(settings, _strata(examples), groups)
+    if kind == "auto":
+        with suppress(UsageError):  # no labels, or too few samples of each class
+            return _stratified(settings, _strata(examples), groups)
     return contiguous(count, folds) if groups is None else contiguous(units, folds)[groups]
 
 

@@ -12,6 +12,7 @@ from PIL import Image
 from jaxtrain.console import log
 from jaxtrain.data.decoding import BrokenImageError, Decoder, Shrink
 from jaxtrain.data.examples import BROKEN, Example
+from jaxtrain.data.fingerprints import Fingerprints, fingerprint
 from jaxtrain.data.images import Images, Subset
 from jaxtrain.errors import UsageError
 
@@ -43,6 +44,9 @@ class ImageExamples:
 
     def name(self, index: int) -> str:
         return self.images.name(index)
+
+    def fingerprints(self) -> Fingerprints:
+        return fingerprint(self.images, self.labels)
 
     def subset(self, indices: np.ndarray) -> Self:
         """The examples at `indices`, which may repeat."""

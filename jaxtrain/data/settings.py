@@ -7,6 +7,7 @@ import pydantic
 
 from jaxtrain.data.classes import read_classes
 from jaxtrain.data.decoding import MAX_PIXELS
+from jaxtrain.data.text import check_encoding
 from jaxtrain.schema import Count, NonNegative, Operational, Several, Size
 from jaxtrain.settings import DataSettings
 
@@ -19,6 +20,8 @@ def is_named(source: str) -> bool:
 
 
 class SourceSettings(DataSettings):
+    encoding: str | None = None
+    """The encoding of tables and lists that are not UTF-8, such as `cp1252`."""
     classes: tuple[str, ...] | str | None = None
     """The names of the model's outputs, or a file with one a line. The data's by default."""
     join: Several[str] = ()
@@ -40,14 +43,16 @@ class SourceSettings(DataSettings):
     the class folders although a table lies beside them."""
     split_column: str | None = None
     """The column of a table that names each row's split. `-` ignores a detected one."""
+    split_by_folder: bool = True
+    """In a table without that column, an image under a folder such as `test` is in that split."""
+    ignore_splits: Several[str] = ()
+    """Patterns for the splits of a table, other than train, val and test, that go unused."""
     group_column: str | None = None
     """Its column of groups, such as patients, which a hold-out keeps together. `-` likewise."""
     label_separator: str | None = None
     """What divides the labels in a cell, such as `space`. By default `;`, `|` or `,`."""
     image_folder: str | None = None
     """Where the images of a table are. The table's folder by default."""
-    encoding: str | None = None
-    """A table's encoding, such as `cp1251`. By default Unicode, or else Windows-1252."""
     data_dir: Operational[str | None] = None
     """Where `tfds/` and `hfds/` data sets are kept. Each library's own folder by default."""
     exif: bool = True
@@ -59,7 +64,12 @@ class SourceSettings(DataSettings):
     cache_gib: Operational[NonNegative] = 0.0
     """Memory for decoded images, for each split in each process that loads them."""
 
-    _read_classes = pydantic.field_validator("classes", mode="before")(read_classes)
+    _check_encoding = pydantic.field_validator("encoding")(check_encoding)
+
+    @pydantic.field_validator("classes", mode="before")
+    @classmethod
+    def _read_classes(cls, value: object, info: pydantic.ValidationInfo) -> object:
+        return read_classes(value, info.data.get("encoding"))
 
     @pydantic.field_validator("join")
     @classmethod

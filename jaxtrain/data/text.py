@@ -5,27 +5,42 @@ import re
 import unicodedata
 from pathlib import Path
 
-from jaxtrain.console import log
+import webencodings
+
 from jaxtrain.errors import UsageError
 
-# UTF-32 comes first, because its mark starts with that of UTF-16.
-_MARKS = {
-    (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE): "utf-32",
-    (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE): "utf-16",
-}
+
+class EncodingError(UsageError):
+    """A file's bytes are no text in the encoding that was asked for."""
 
 
 def read_text(path: Path, encoding: str | None = None) -> str:
-    """The content, with `\\n` for every line end. The encoding is detected unless it is given."""
+    """The content, with `\\n` for every line end. It is UTF-8 unless it or `encoding` says else."""
     try:
-        content = path.read_bytes()
-        text = content.decode(encoding or _detect(content, path))
+        codec = codecs.lookup(encoding or "utf-8")
+        fallback = webencodings.Encoding(codec.name, codec)
+        text, _ = webencodings.decode(path.read_bytes(), fallback, errors="strict")
     except OSError as error:
         raise UsageError(f"Cannot read '{path}': {error.strerror}.") from None
-    except (UnicodeError, LookupError) as error:
-        raise UsageError(f"Cannot decode '{path}': {error}. Save it as UTF-8.") from None
-    # DOS programs end a file with Ctrl-Z, and joined files keep their marks.
-    return re.sub(r"\r+\n|\r", "\n", text).rstrip("\x1a\0").replace("\ufeff", "")
+    except UnicodeError:
+        text = None
+    # DOS programs end a file with Ctrl-Z, and a crash may leave zeros at its end.
+    if text is None or "\0" in (text := text.rstrip("\x1a\0")):
+        raise EncodingError(
+            f"'{path}' is not text in {encoding or 'UTF-8'}. Save it as UTF-8, or name its "
+            "encoding in 'data.encoding', such as cp1252."
+        )
+    return re.sub(r"\r+\n|\r", "\n", text).replace("\ufeff", "")  # joined files keep their marks
+
+
+def check_encoding(name: str | None) -> str | None:
+    try:
+        "".encode(name or "utf-8")
+    except (LookupError, UnicodeError):
+        raise UsageError(
+            f"'data.encoding' is '{name}', which is no encoding. Give one such as cp1252."
+        ) from None
+    return name
 
 
 def clean(name: str) -> str:
@@ -41,17 +56,3 @@ def natural(name: str) -> tuple[list[int | str], str]:
     """The key of timm's natural order, in which 2 comes before 10."""
     parts = re.split(r"([0-9]+)", name.lower())
     return [int(part) if index % 2 else part for index, part in enumerate(parts)], name
-
-
-def _detect(content: bytes, path: Path) -> str:
-    for marks, encoding in _MARKS.items():
-        if content.startswith(marks):
-            return encoding
-    if (start := content[:200].rstrip(b"\0")).count(0) > len(start) / 10:
-        return "utf-16-le" if start[1::2].count(0) > start[::2].count(0) else "utf-16-be"
-    try:
-        content.decode()
-    except UnicodeDecodeError:
-        log.warning(f"'{path}' is not UTF-8, so it is read as Windows-1252.")
-        return "cp1252"
-    return "utf-8"

@@ -6,6 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from jaxtrain import trust
 from jaxtrain.abilities import Predicts
 from jaxtrain.data.examples import Examples
@@ -28,6 +30,7 @@ def predict_again(
     model: LoadedModel,
     split: str,
     examples: Examples,
+    positions: np.ndarray | None,
     folder: Path,
     bags_before: HostArrays | None,
 ) -> tuple[HostArrays, dict[str, Any]]:
@@ -41,7 +44,7 @@ def predict_again(
     noise = NoiseTest(task, examples) if settings.noise_passes > 1 else None
     if not (earlier or noise or settings.save_predictions):
         return {}, {}
-    predictor = Predictor(task, split, examples, Callbacks(users_callbacks(settings)))
+    predictor = Predictor(task, split, examples, Callbacks(users_callbacks(settings)), positions)
     # A run that is read-only can still be scored.
     home = next(path for path in (folder, *folder.parents) if path.exists())
     formats = [settings.save_predictions or "npz"] if os.access(home, os.W_OK) else []

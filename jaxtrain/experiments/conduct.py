@@ -6,10 +6,12 @@ from typing import Any
 
 import jax
 
+from jaxtrain import migration
 from jaxtrain.backends.cuda.targets import Target
 from jaxtrain.cluster import job
 from jaxtrain.cluster.failure import FailureWatch
 from jaxtrain.console import log, logging_to
+from jaxtrain.errors import abridge
 from jaxtrain.experiments import cross_validation, tally
 from jaxtrain.experiments.hooks import assemble
 from jaxtrain.files import write_json
@@ -21,6 +23,7 @@ from jaxtrain.training.callbacks import Callback
 from jaxtrain.training.claim import claimed
 from jaxtrain.training.folder import RunFolder
 from jaxtrain.training.run import run
+from jaxtrain.training.splits import Resumed
 
 
 class Experiment:
@@ -35,8 +38,9 @@ class Experiment:
         overwrite: bool,
         allow_changes: bool,
     ) -> None:
-        self.task, self.settings, self._callbacks = task, task.settings, callbacks
-        self.folder = RunFolder(workdir) if workdir else RunFolder.default(self.settings)
+        self.folder = RunFolder(workdir) if workdir else RunFolder.default(task.settings)
+        self.task = task if overwrite else _as_it_began(task, self.folder)
+        self.settings, self._callbacks = self.task.settings, callbacks
         self._use = {"overwrite": overwrite, "allow_changes": allow_changes}
         self._kind, self._count = tally.members_of(self.settings.to_json())
 
@@ -45,7 +49,9 @@ class Experiment:
         self.folder.check(self.settings, **self._use)
         if not self._count:
             callbacks = assemble(self.task, self.folder, self._callbacks)
-            return overview.dry_run(self.task, self.folder, callbacks, target, hlo)
+            latest = None if self._use["overwrite"] else self.folder.latest()
+            resumed = latest and Resumed(latest, self._use["allow_changes"])
+            return overview.dry_run(self.task, self.folder, callbacks, target, hlo, resumed)
         if self._kind == "fold":
             self._cut()
         log.info(f"The first of {self._count} {self._kind}s:")
@@ -143,3 +149,12 @@ class Experiment:
                 log.info(line)
         if folds:
             folds.gather_predictions()
+
+
+def _as_it_began(task: Task, folder: RunFolder) -> Task:
+    """With the defaults of the release that began the run in `folder`."""
+    stored = folder.stored_config()
+    if not stored or not (kept := migration.kept_defaults(stored, task.settings)):
+        return task
+    log.info(f"The run keeps what it began with: {abridge(f'{k}={v}' for k, v in kept.items())}.")
+    return type(task)(task.Settings.parse(migration.with_values(task.settings.to_json(), kept)))

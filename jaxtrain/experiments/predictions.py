@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, cast
 
@@ -12,7 +12,7 @@ from jaxtrain.abilities import Combines, HasStatistics
 from jaxtrain.cluster import job
 from jaxtrain.console import log
 from jaxtrain.data.examples import Examples
-from jaxtrain.data.folds import subset
+from jaxtrain.data.folds import count_samples, subset
 from jaxtrain.experiments.boosting import ends_round
 from jaxtrain.experiments.ensemble import Earlier, find_earlier, mean_file
 from jaxtrain.experiments.noise import NoiseTest
@@ -45,6 +45,8 @@ class Predictor:
     split: str
     examples: Examples
     editors: Callback
+    positions: np.ndarray | None = None
+    """Where in the split the examples are, if some of it is left out."""
 
     def write(
         self,
@@ -80,9 +82,13 @@ class Predictor:
             found |= (mean := earlier.join(found, task.settings.ensemble_keys))
             if isinstance(task, Combines):
                 found, metrics = task.conclude(found)
-        arrays = {name: a.astype(np.float32) for name, a in found.items()} | {"index": index}
+        arrays = {name: a.astype(np.float32) for name, a in found.items()}
         if name_of := getattr(self.examples, "name", None):
             arrays["name"] = np.array([name_of(i) for i in index.tolist()])
+        # A callback may have put other examples in their place.
+        if self.positions is not None and len(self.positions) == count_samples(self.examples):
+            index = self.positions[index]
+        arrays["index"] = index
         edited = self.editors.edit_predictions(self.split, model.step, arrays)
         arrays = {"index": index} | {name: np.atleast_1d(a) for name, a in edited.items()}
         for suffix in formats:
@@ -152,6 +158,7 @@ class PredictionFiles(Callback):
             stem = self._folder.outputs / FOLDER / f"{split}-{run.step}"
             noise = self._noise if is_last else None
             model = cast(LoadedModel, run.model)
+            predictor = replace(predictor, positions=run._plan.data.positions.get(split))
             mean, scores = predictor.write(model, stem, sorted(formats), earlier, noise)
             if mean:
                 write_arrays(mean_file(self._folder, split, run.step), mean)

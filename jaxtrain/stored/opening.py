@@ -6,10 +6,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from jaxtrain import trust
+import numpy as np
+
+from jaxtrain import migration, trust
 from jaxtrain.config.overrides import apply_overrides
+from jaxtrain.data.examples import Examples
+from jaxtrain.data.fingerprints import Fingerprints, identify
+from jaxtrain.errors import UsageError
 from jaxtrain.task import RunLength, Task
-from jaxtrain.tasks import create_task
+from jaxtrain.tasks import create_task, find_task
 from jaxtrain.training import runtime
 from jaxtrain.training.checkpoint import Checkpoint
 from jaxtrain.training.evaluation import Evaluator
@@ -17,8 +22,12 @@ from jaxtrain.training.folder import find_checkpoint
 from jaxtrain.training.program import Program
 from jaxtrain.training.runner import LoadedModel
 from jaxtrain.training.sharding import Layout
+from jaxtrain.training.splits import leave_out
 
-_WITH_THE_SOURCE = ("join", "lengths", "lq_source", "lq_template", "meta_info", "val_sets")
+_WITH_THE_SOURCE = (
+    *("join", "lengths", "split_by_folder"),
+    *("lq_source", "lq_template", "meta_info", "val_sets"),
+)
 
 
 @dataclass(frozen=True)
@@ -38,6 +47,32 @@ class StoredRun:
         """Where results go by default: the run's folder, or here for a checkpoint on its own."""
         checkpoints = self.checkpoint.path.parent
         return checkpoints.parent if checkpoints.name == "checkpoints" else Path()
+
+    def to_score(self, split: str) -> tuple[Examples, np.ndarray | None]:
+        """A split without what the run trained on, and the positions if any sample is left out."""
+        examples, record = self.task.examples(split, training=False), self.checkpoint.data
+        if not record or not (trained := self.not_to_score(split)):
+            return examples, None
+        own = identify(examples)
+        is_validation = split == self.task.settings.scored.get("val") and not self.has_other_data
+        # A hold-out that is drawn anew may consist of little but training samples.
+        is_spoilt = is_validation and own.among(trained)[0].mean() > 0.5
+        if is_spoilt and (change := next(record.changes({"val": own}), None)):
+            raise UsageError(
+                f"The data have changed since '{self.checkpoint.path}' was saved: {change}, and "
+                "the model was trained on most of them. Restore the data, or score all the "
+                "samples that it has not seen with --split=all."
+            )
+        return leave_out(trained, examples, split, own)
+
+    def not_to_score(self, split: str | None) -> Fingerprints:
+        """What the run trained on, unless the user asks for the score of just that."""
+        data, record = self.task.settings.data, self.checkpoint.data
+        if not record or data.allow_overlap:
+            return Fingerprints.join([])
+        asked_for = [data.train_split, *[data.val_split] * record.validates_on_training]
+        is_asked_for = split in asked_for and not self.has_other_data
+        return Fingerprints.join([]) if is_asked_for else record.trained
 
     @contextmanager
     def loaded(
@@ -61,7 +96,8 @@ def open_run(
     checkpoint = find_checkpoint(path, step)
     record, overrides = checkpoint.record, overrides or {}
     trust.check(record.config, path, trust_code=trust_code)
-    config = apply_overrides(record.config, overrides)
+    config = migration.upgrade(record.config, find_task(record.config["task"]).Settings)
+    config = apply_overrides(config, overrides)
     if config["data"].get("source") != record.config["data"].get("source"):
         config = _without_own_data(config, overrides)
     description = dict(record.description)

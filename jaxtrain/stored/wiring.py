@@ -84,7 +84,7 @@ class Wiring:
         folder.check_place()
         options, tensors = without_dead_nodes(self._model)
         model = {"name": "mobilenet_v1_like"} | options.model_dump()
-        task = create_task(record.config | {"model": model}, record.description)
+        task = create_task(self._run.task.settings.to_json() | {"model": model}, record.description)
         program = Program(task, RunLength(1, 1), self._run.program.layout)
         state = program.init(from_torch(program.tensors, tensors))
         with locked(folder.path):

@@ -2,6 +2,7 @@
 
     STEP/checkpoint.json   the format version, and the fields of `Record`
     STEP/state/            an Orbax checkpoint of one flat dict of arrays
+    STEP/data.npz          the `DataRecord`, once the run has trained. Format 1 had none
     STEP/unvalidated       an empty file, only where a stop cut this step's validation short
     STEP/checksums.json    the CRC-32 of each other file
 
@@ -24,12 +25,13 @@ from jaxtrain import __version__
 from jaxtrain.errors import UsageError, abridge
 from jaxtrain.files import sync, write_json
 from jaxtrain.task import Arrays
+from jaxtrain.training.data_record import DataRecord
 from jaxtrain.training.program import Program
 from jaxtrain.training.state import TrainState
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 RECORD, CHECKSUMS, STATE = "checkpoint.json", "checksums.json", "state"
-UNVALIDATED = "unvalidated"
+DATA, UNVALIDATED = "data.npz", "unvalidated"
 
 
 class DamagedCheckpointError(UsageError):
@@ -74,6 +76,11 @@ class Checkpoint:
         if not self.verified:
             self._verify()
         return Record(**{name: values[name] for name in Record.__dataclass_fields__})
+
+    @cached_property
+    def data(self) -> DataRecord | None:
+        _ = self.record  # verifies the files
+        return DataRecord.load(self.path / DATA) if (self.path / DATA).exists() else None
 
     @property
     def is_unvalidated(self) -> bool:

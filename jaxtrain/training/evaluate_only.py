@@ -10,10 +10,10 @@ from jaxtrain.task import RunLength, Task
 from jaxtrain.training import runtime
 from jaxtrain.training.callbacks import Callback, Callbacks
 from jaxtrain.training.initial import initial_state
-from jaxtrain.training.plan import open_scored
 from jaxtrain.training.program import Program
 from jaxtrain.training.reporting import describe_scores
 from jaxtrain.training.sharding import Layout
+from jaxtrain.training.splits import open_scored
 from jaxtrain.training.validation import Validator
 
 

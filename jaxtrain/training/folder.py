@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from jaxtrain import trust
+from jaxtrain import migration, trust
 from jaxtrain.errors import UsageError, abridge
 from jaxtrain.files import replacing, write_json
 from jaxtrain.settings import Settings
@@ -18,6 +18,8 @@ from jaxtrain.training.checkpoint import CHECKSUMS, RECORD, STATE, Checkpoint
 from jaxtrain.training.claim import LOCK_FILES
 from jaxtrain.training.products import FILES, FOLDERS, find_products
 
+_LOCATIONS = ("source", "join", "image_folder", "encoding", "lq_source", "meta_info", "val_sets")
+"""The keys under `data` that say where the data are, and not what is done with them."""
 _MEMBER = re.compile(r"(fold|bag)-([1-9]\d*)")
 
 
@@ -47,6 +49,14 @@ class RunFolder:
 
     def checkpoint(self, step: int) -> Checkpoint:
         return Checkpoint(self.checkpoints / str(step))
+
+    def latest(self) -> Checkpoint | None:
+        """The last checkpoint that can be read. Nothing is written."""
+        for step in reversed(self.steps()):
+            with suppress(UsageError):
+                _ = (checkpoint := self.checkpoint(step)).record
+                return checkpoint
+        return None
 
     def member(self, kind: str, number: int) -> "RunFolder":
         """The run of one `fold` or `bag`."""
@@ -94,7 +104,7 @@ class RunFolder:
     def check(self, settings: Settings, *, overwrite: bool, allow_changes: bool) -> None:
         """Refuse a folder whose content this run would spoil. Nothing is written."""
         self.check_place()
-        stored = self.stored_config()
+        stored = self.stored_config(strict=not overwrite)
         if stored is None:
             if taken := [name for name in (*FOLDERS, *FILES) if (self.path / name).exists()]:
                 raise UsageError(
@@ -102,9 +112,12 @@ class RunFolder:
                     f"{abridge(taken)}. Choose another --workdir."
                 )
         elif not (overwrite or allow_changes) and (changes := _changes(stored, settings)):
+            # Data that merely moved are recognised, once they are opened.
+            if changes.keys() <= {f"data.{key}" for key in _LOCATIONS} and self._knows_its_data():
+                return
             raise UsageError(
                 f"'{self.path}' holds a run with other settings:\n"
-                + "".join(f"  {change}\n" for change in changes)
+                + "".join(f"  {change}\n" for change in changes.values())
                 + "Choose another --workdir, continue that run with --allow_changes, "
                 "or delete it with --overwrite."
             )
@@ -140,12 +153,29 @@ class RunFolder:
         write_json(self.config, settings.to_json())
         trust.remember(settings.to_json())
 
-    def stored_config(self) -> dict[str, Any] | None:
+    def stored_config(self, *, strict: bool = False) -> dict[str, Any] | None:
+        """A checkpoint's config stands in for a lost one, and for a damaged one unless `strict`."""
+        stored, cause = None, "it does not hold a run's settings"
         try:
             stored = json.loads(self.config.read_bytes())
-        except (OSError, ValueError):
-            return None
-        return stored if isinstance(stored, dict) and {"task", "sharding"} <= set(stored) else None
+        except OSError as error:
+            cause = str(error.strerror)
+        except (ValueError, RecursionError) as error:
+            cause = str(error)
+        if isinstance(stored, dict) and {"task", "sharding"} <= set(stored):
+            return stored
+        latest = self.latest()
+        is_run = latest or any(self.member(kind, 1).config.exists() for kind in ("fold", "bag"))
+        if is_run and self.config.exists() and (strict or not latest):
+            remedy = "delete it: each checkpoint has a copy" if latest else "use another folder"
+            raise UsageError(f"'{self.config}' is damaged: {cause}. Restore it, or {remedy}.")
+        return latest.record.config if latest else None
+
+    def _knows_its_data(self) -> bool:
+        if members := self.members():
+            return members[0]._knows_its_data()
+        latest = self.latest()
+        return bool(latest and latest.data and latest.data.has_contents)
 
 
 def find_checkpoint(path: str | Path, step: str | int = "last") -> Checkpoint:
@@ -193,35 +223,35 @@ def _step_of_epoch(folder: RunFolder, last: Checkpoint, epoch: int) -> int:
     return saved[epoch]
 
 
-def _changes(stored: dict[str, Any], settings: Settings) -> list[str]:
+def _changes(stored: dict[str, Any], settings: Settings) -> dict[str, str]:
+    """A line for each, by its key."""
     if stored["task"] != settings.task:
-        return [f"task: {stored['task']!r} there, {settings.task!r} here"]
+        return {"task": f"task: {stored['task']!r} there, {settings.task!r} here"}
     # Parsing would import what the stored run names.
     if foreign := set(trust.named_code(stored)) - set(trust.named_code(settings.to_json())):
-        return [f"{name!r} is named there, and not here" for name in sorted(foreign)]
-    # It also fills in the keys that were added since the run began.
-    earlier = type(settings).parse(stored)
+        return {name: f"{name!r} is named there, and not here" for name in sorted(foreign)}
+    earlier = type(settings).parse(migration.upgrade(stored, type(settings)))
     before, now = earlier.decisive(), settings.decisive()
-    return _losses(earlier, settings) + [
-        f"{key}: {before.get(key)!r} there, {now.get(key)!r} here"
+    return _losses(earlier, settings) | {
+        key: f"{key}: {before.get(key)!r} there, {now.get(key)!r} here"
         for key in before | now
         if before.get(key) != now.get(key)
-    ]
+    }
 
 
-def _losses(earlier: Settings, settings: Settings) -> list[str]:
+def _losses(earlier: Settings, settings: Settings) -> dict[str, str]:
     """Changes that leave the results alone, but delete checkpoints that the run was to keep."""
     kept, keeps = (s.keep_checkpoints or math.inf for s in (earlier, settings))
     lowered = {
         "keep_checkpoints": keeps < kept,
         "keep_initial": settings.keep_initial < earlier.keep_initial,
     }
-    return [
-        f"{key}: {getattr(earlier, key)} there, {getattr(settings, key)} here, which would delete "
-        "checkpoints"
+    return {
+        key: f"{key}: {getattr(earlier, key)} there, {getattr(settings, key)} here, which would "
+        "delete checkpoints"
         for key, is_lower in lowered.items()
         if is_lower
-    ]
+    }
 
 
 def _remove(path: Path) -> None:

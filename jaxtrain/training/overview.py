@@ -27,6 +27,7 @@ from jaxtrain.training.memory import check_shared, remedies
 from jaxtrain.training.plan import Plan
 from jaxtrain.training.program import Program, compile_step
 from jaxtrain.training.sharding import Layout
+from jaxtrain.training.splits import Resumed
 
 
 def announce(plan: Plan, folder: RunFolder, target: Target | None = None) -> None:
@@ -59,6 +60,7 @@ def dry_run(
     callbacks: Sequence[Callback],
     target: Target | None = None,
     hlo: Path | None = None,
+    resumed: Resumed | None = None,
 ) -> dict[str, Any]:
     """Check all that a run would, load a batch and compile the step, here or for a `target`.
 
@@ -68,7 +70,7 @@ def dry_run(
     with runtime.configured(settings), runtime.uncached() if target else nullcontext():
         if jax.default_backend() == "cpu" and not target:
             driver.check_cpu_is_meant()
-        plan = Plan(task, callbacks, target)
+        plan = Plan(task, callbacks, target, resumed)
         if not target:  # which has other workers, and may take larger batches than fit here
             check_shared(plan.batch, settings)
             with plan.batches(range(1)) as batches:

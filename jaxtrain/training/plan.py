@@ -14,9 +14,11 @@ from jaxtrain.errors import UsageError
 from jaxtrain.settings import Settings
 from jaxtrain.task import Arrays, RunLength, Task
 from jaxtrain.training.callbacks import Callback, Callbacks
+from jaxtrain.training.checkpoint import Checkpoint
 from jaxtrain.training.flops import count_flops
 from jaxtrain.training.program import Program
 from jaxtrain.training.sharding import Layout
+from jaxtrain.training.splits import Resumed, Splits, data_changed
 from jaxtrain.training.validation import Validator
 
 
@@ -35,19 +37,24 @@ class Plan:
     """Epochs are converted here, once. From then on the trainer counts updates."""
 
     def __init__(
-        self, task: Task, callbacks: Sequence[Callback] = (), target: Target | None = None
+        self,
+        task: Task,
+        callbacks: Sequence[Callback] = (),
+        target: Target | None = None,
+        resumed: Resumed | None = None,
     ) -> None:
         self.task, self.callbacks = task, Callbacks(callbacks)
         self.settings: Settings = task.settings
         settings = self.settings
         layout = Layout.create(settings.sharding, settings.fsdp_devices, target)
         _check_batch_size(settings, layout.size)
-        self.train = open_split(task, self.callbacks, settings.data.train_split, training=True)
-        scored = open_scored(task, self.callbacks)
-        self.splits = {"train": self.train} | scored
+        self.data = Splits(task, self.callbacks, resumed)
+        self.splits, self.train = self.data.examples, self.data.examples["train"]
         sizes = {f"the {role} split": len(examples) for role, examples in self.splits.items()}
         job.require_same("numbers of examples", sizes)
         self.length = run_length(self.train, settings)
+        if resumed and not resumed.allow_changes:
+            _check_epoch(resumed.checkpoint, self.length.steps_per_epoch)
 
         def every(period: int | None, epochs: int = 1) -> Cadence:
             default = epochs * self.length.steps_per_epoch
@@ -64,7 +71,9 @@ class Plan:
         self.batch = layout.outline(example, settings.batch_size)
         self.traced_step = self.program.trace(self.batch)
         self.flops = count_flops(self.traced_step.jaxpr.jaxpr)
-        self.validator = Validator(self.program, scored)
+        self.validator = Validator(
+            self.program, {role: self.splits[role] for role in settings.scored}
+        )
         self.validator.check_best_metric()
 
     def batches(self, steps: range) -> AbstractContextManager[Iterator[Arrays]]:
@@ -81,16 +90,10 @@ class Plan:
         return layout.prefetch(source, settings.data.prefetch)
 
 
-def open_split(task: Task, callbacks: Callbacks, split: str, training: bool = False) -> Examples:
-    examples = task.examples(split, training=training)
-    if not len(examples):
-        raise UsageError(f"The split '{split}' has no examples.")
-    return callbacks.edit_examples(split, training, examples)
-
-
-def open_scored(task: Task, callbacks: Callbacks) -> dict[str, Examples]:
-    """The examples to validate and to test on, under `val` and `test`."""
-    return {role: open_split(task, callbacks, name) for role, name in task.settings.scored.items()}
+def _check_epoch(checkpoint: Checkpoint, steps: int) -> None:
+    """All that a checkpoint knows of its data, if it was imported or has format 1."""
+    if (before := checkpoint.record.steps_per_epoch) not in (None, steps):
+        raise data_changed(checkpoint, f"an epoch has {steps:,} steps, and had {before:,}")
 
 
 def _check_batch_size(settings: Settings, devices: int) -> None:

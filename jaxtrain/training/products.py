@@ -15,7 +15,7 @@ _ARRAYS = r"\.(npz|mat|jsonl)"
 _PATTERNS = (
     *map(re.escape, FILES),
     r"train\.\d+\.log",
-    r"checkpoints/\d+\.(damaged|old)-\w+/(checkpoint\.json|checksums\.json|unvalidated|state/.*)",
+    r"checkpoints/\d+\.(damaged|old)-\w+/(check(point|sums)\.json|data\.npz|unvalidated|state/.*)",
     r"figures/(curves|.+-\d{7,})\.png",
     r"tensorboard/events\.out\.tfevents\..*",
     rf"evaluations/[^/]+/({_REPORTS}|predictions(-\w+)?{_ARRAYS})",

@@ -31,6 +31,7 @@ from jaxtrain.training.resuming import (
     resume,
 )
 from jaxtrain.training.saving import Saver, check_space
+from jaxtrain.training.splits import Resumed
 
 
 def run(
@@ -53,8 +54,8 @@ def run(
         open_log = stack.enter_context(logging_to(folder.log(jax.process_index())))
         if jax.default_backend() == "cpu":
             driver.check_cpu_is_meant()
-        plan = Plan(task, callbacks)
         latest = None if overwrite else latest_intact(folder)
+        plan = Plan(task, callbacks, resumed=latest and Resumed(latest, allow_changes))
         unvalidated = job.exchange(bool(latest and latest.is_unvalidated))[0]
         if latest:
             check_description(plan, latest)
@@ -87,7 +88,7 @@ def run(
         show = stack.enter_context(progress_bar("Training", plan.length.steps, record.step))
         reporter = Reporter(folder, settings, plan.length, record.step, show)
         stack.enter_context(closing(reporter))
-        saver = Saver(folder, settings.keep_checkpoints, settings.keep_initial)
+        saver = Saver(folder, settings.keep_checkpoints, settings.keep_initial, plan.data.record)
         stack.enter_context(closing(saver))
         with watch.announcing(), memory.explained(settings, jax.device_count()):
             if settings.keep_initial and not latest:

@@ -14,7 +14,16 @@ from jaxtrain.cluster import job
 from jaxtrain.errors import DivergedError, SaveError
 from jaxtrain.files import sync
 from jaxtrain.task import Arrays
-from jaxtrain.training.checkpoint import STATE, UNVALIDATED, Record, name_arrays, seal, storable
+from jaxtrain.training.checkpoint import (
+    DATA,
+    STATE,
+    UNVALIDATED,
+    Record,
+    name_arrays,
+    seal,
+    storable,
+)
+from jaxtrain.training.data_record import DataRecord
 from jaxtrain.training.folder import RunFolder
 from jaxtrain.training.state import TrainState
 
@@ -27,8 +36,14 @@ class Saver:
     Older ones go only after that, so a crash at any moment leaves a good one.
     """
 
-    def __init__(self, folder: RunFolder, keep: int, keep_initial: bool = False) -> None:
-        self._folder, self._keep, self._keep_initial = folder, keep, keep_initial
+    def __init__(
+        self,
+        folder: RunFolder,
+        keep: int,
+        keep_initial: bool = False,
+        data: DataRecord | None = None,
+    ) -> None:
+        self._folder, self._keep, self._keep_initial, self._data = folder, keep, keep_initial, data
         self._checkpointer = ocp.AsyncCheckpointer(ocp.PyTreeCheckpointHandler())
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
         self._saving: Future[None] | None = None
@@ -75,6 +90,8 @@ class Saver:
                 return
             if unvalidated:
                 (staging / UNVALIDATED).touch()
+            if self._data:
+                self._data.save(staging / DATA)
             seal(staging, record)
             if self._folder.checkpoint(record.step).is_unvalidated:
                 self._delete(record.step)

@@ -74,20 +74,17 @@ def _scripts():
 
 
 def _keys():
-    """With their defaults, on which stored runs rely for the keys that they lack."""
+    def keys(schema):
+        return {key for key, _ in schema.walk()} | set(flatten(defaults_of(schema)))
 
-    def defaults(schema):  # `flatten` leaves out a key whose default is an empty dict
-        return {key: {} for key, _ in schema.walk()} | flatten(defaults_of(schema))
-
-    shared = defaults(jaxtrain.Settings)
-    yield from (f"key * {key} = {value!r}" for key, value in shared.items())
+    shared = keys(jaxtrain.Settings)
+    yield from (f"key * {key}" for key in shared)
     for task in BUILT_IN:
-        for key, value in defaults(find_task(task).Settings).items():
-            if (key, value) not in shared.items():
-                yield f"key {task} {key} = {value!r}"
+        yield from (f"key {task} {key}" for key in keys(find_task(task).Settings) - shared)
 
 
 def _models():
+    """With the defaults of their options, since a stored config has only those that were set."""
     seen = set()
     for name in jaxtrain.list_models():
         yield f"model {name}"

@@ -17,6 +17,7 @@ from jaxtrain.data.sources import (
     plugin,
     table,
     tfds,
+    tiny_imagenet,
 )
 from jaxtrain.errors import UsageError
 from jaxtrain.plugins import is_plugin
@@ -44,15 +45,15 @@ def open_source(settings: SourceSettings, multi_label: bool = False) -> Source:
             f"'data.source' is '{name}', which is not a folder or a file. Give the path of your "
             "data, tfds/NAME, hfds/OWNER/NAME, module:function or digits."
         )
-    for kind in (idx, cifar, celeba, chest_xray, npz, tfds, huggingface):
+    for kind in (idx, cifar, celeba, chest_xray, tiny_imagenet, npz, tfds, huggingface):
         if source := kind.detect(path, settings):
             return source
     if path.is_dir():
         return folder.open_source(path, settings, multi_label)
-    if path.suffix.lower() in (*table.SUFFIXES, ".txt"):
+    if path.suffix.lower() in (*table.SUFFIXES, ".txt", ".jsonl"):
         return table.LabelTable(path, settings, multi_label).splits()
     advice = next((text for kinds, text in _ADVICE.items() if path.suffix.lower() in kinds), "")
     raise UsageError(
         f"'{path}' is no kind of data that jaxtrain reads. "
-        + (advice or "Give a folder, or a .csv, .tsv, .npz, .mat or .parquet file.")
+        + (advice or "Give a folder, or a .csv, .tsv, .jsonl, .npz, .mat or .parquet file.")
     )

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Self
 
 from jaxtrain.data.settings import SourceSettings
+from jaxtrain.data.sources.json_lines import JsonLines
 from jaxtrain.data.sources.sheet import Sheet, key
 from jaxtrain.errors import UsageError, abridge
 
@@ -33,6 +34,8 @@ _ROWS_TO_JUDGE = 10_000
 
 
 def open_sheet(path: Path, settings: SourceSettings) -> Sheet:
+    if path.suffix.lower() == ".jsonl":
+        return JsonLines(path, settings.encoding)
     expected = [
         {key(name) for name in [given, *given.split(",")]}
         if (given := getattr(settings, setting))

@@ -9,7 +9,7 @@ import numpy as np
 from jaxtrain.data.images import ImageFiles, Scan, is_folder, is_image
 from jaxtrain.data.labelled import LabelledImages, Source
 from jaxtrain.data.settings import SourceSettings
-from jaxtrain.data.sources.splits import WHOLE, family, family_in
+from jaxtrain.data.sources.splits import WHOLE, family, family_in, splits_among
 from jaxtrain.data.sources.table import SUFFIXES, LabelTable
 from jaxtrain.data.text import clean
 from jaxtrain.errors import UsageError, abridge
@@ -18,8 +18,9 @@ from jaxtrain.errors import UsageError, abridge
 def open_source(root: Path, settings: SourceSettings, multi_label: bool) -> Source:
     folders, tables = _content(root, settings, multi_label)
     by_split: dict[str, list[LabelTable]] = {}
+    splits_of = _table_splits([table.path.stem for table in tables])
     for table in tables:
-        by_split.setdefault(family_in(table.path.stem) or WHOLE, []).append(table)
+        by_split.setdefault(splits_of.get(table.path.stem, WHOLE), []).append(table)
     if list(by_split) == [WHOLE] or (len(tables) == 1 and tables[0].has_splits):
         return _only(tables).splits()
 
@@ -32,7 +33,13 @@ def open_source(root: Path, settings: SourceSettings, multi_label: bool) -> Sour
     for split, found in by_split.items():
         name = next((name for name in splits if family(name) == split), split)
         splits[name] = partial(_only(found).whole, split)
-    return splits or {WHOLE: partial(_class_folders, root)}
+    return splits or {WHOLE: partial(class_folders, root)}
+
+
+def _table_splits(stems: list[str]) -> dict[str, str]:
+    """`train_final` is a split beside another table, but `blood_test` alone is none."""
+    worded = {stem: split for stem in stems if (split := family_in(stem))}
+    return worded if len(stems) > 1 and "train" in worded.values() else splits_among(stems)
 
 
 def _split_folders(
@@ -44,9 +51,17 @@ def _split_folders(
     # CIFAR-100 has a class called `train`. Unlike a split, it holds nothing but images.
     if marked and (has_tables or marked == folders or any(_is_nested(root / n) for n in marked)):
         return {name: name for name in folders}
-    worded = {split: name for name in folders if (split := family_in(name))}  # such as `seg_train`
-    is_clear = "train" in worded and 1 < len(worded) == sum(bool(family_in(n)) for n in folders)
-    return worded if is_clear and _is_nested(root / worded["train"]) else {}
+    named = splits_among(folders)
+    worded = {split: name for name, split in named.items()}
+    if "train" in worded and 1 < len(worded) == len(named) and _is_nested(root / worded["train"]):
+        return worded
+    if len(folders) > 1 and all(family_in(name) and _is_nested(root / name) for name in folders):
+        raise UsageError(
+            f"The folders {abridge(map(repr, folders))} in '{root}' could be splits or classes. "
+            "If they are splits, name them in 'data.train_split' and 'data.val_split'. If they "
+            "are classes, move them into a folder called 'train'."
+        )
+    return {}
 
 
 def _is_nested(folder: Path) -> bool:
@@ -54,7 +69,8 @@ def _is_nested(folder: Path) -> bool:
 
 
 def _is_table(entry: os.DirEntry[str]) -> bool:
-    return entry.name.lower().endswith(SUFFIXES) and entry.is_file()
+    name = entry.name.lower()
+    return (name.endswith(SUFFIXES) or name == "metadata.jsonl") and entry.is_file()
 
 
 def _content(
@@ -84,10 +100,10 @@ def _only(tables: list[LabelTable]) -> LabelTable:
 
 def _open_split(folder: Path, settings: SourceSettings, multi_label: bool) -> LabelledImages:
     _, tables = _content(folder, settings, multi_label)
-    return _only(tables).whole(folder.name) if tables else _class_folders(folder)
+    return _only(tables).whole(folder.name) if tables else class_folders(folder)
 
 
-def _class_folders(folder: Path) -> LabelledImages:
+def class_folders(folder: Path) -> LabelledImages:
     scan = Scan()
     files: dict[str, list[str]] = {}
     loose, tables = [], []

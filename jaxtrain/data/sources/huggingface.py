@@ -1,6 +1,7 @@
 """Hugging Face data sets, from the hub or from Parquet or Arrow files."""
 
 import glob
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ from jaxtrain.data.decoding import Stored
 from jaxtrain.data.labelled import LabelledImages, Source, encode, encode_sets, numbers
 from jaxtrain.data.settings import SourceSettings
 from jaxtrain.data.sources.features import choose_feature
-from jaxtrain.data.sources.splits import WHOLE, family, family_in
+from jaxtrain.data.sources.splits import WHOLE, family, splits_among
 from jaxtrain.data.text import clean
 from jaxtrain.errors import UsageError
 
@@ -48,8 +49,11 @@ def detect(path: Path, settings: SourceSettings) -> Source:
         nested = [e for e in path.iterdir() if e.name == "data" or family(e.name)]
         files = sorted(file for place in (path, *nested) for file in place.glob("[!.]*.parquet"))
     by_split: dict[str, list[str]] = {}
+    # The hub's shards are called `train-00000-of-00002`, with or without a hash at the end.
+    stems = {file: re.sub(r"-\d+-of-\d+.*", "", file.stem) for file in files}
+    named = splits_among(set(stems.values()))
     for file in files:
-        split = family_in(file.stem) or family(file.parent.name)
+        split = named.get(stems[file]) or family(file.parent.name)
         by_split.setdefault(split if split and file != path else WHOLE, []).append(str(file))
 
     def load(names: list[str]) -> Any:

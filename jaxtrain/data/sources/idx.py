@@ -13,12 +13,21 @@ import numpy as np
 from jaxtrain.data.images import PixelArray
 from jaxtrain.data.labelled import LabelledImages, Source, numbers
 from jaxtrain.data.settings import SourceSettings
-from jaxtrain.errors import UsageError
+from jaxtrain.errors import UsageError, abridge
 
 _NAME = re.compile(r"(?P<split>[^.].*)-(?P<kind>images|labels)[-.]idx[13][-.]ubyte(\.gz)?", re.I)
 
 
 def detect(folder: Path, settings: SourceSettings) -> Source:
+    """torchvision keeps them in `ROOT/MNIST/raw`."""
+    inner = [place for place in (folder / "raw", *folder.glob("*/raw")) if _files(place)]
+    if inner and not _files(folder):
+        if len(inner) > 1:
+            names = abridge(sorted(place.parent.name for place in inner))
+            raise UsageError(
+                f"'{folder}' holds several data sets: {names}. Set 'data.source' to one of them."
+            )
+        (folder,) = inner
     return {split: partial(_read, folder, split) for split, _ in _files(folder)}
 
 

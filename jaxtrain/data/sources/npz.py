@@ -13,7 +13,7 @@ import numpy as np
 from jaxtrain.data.images import PixelArray, Scan, is_folder
 from jaxtrain.data.labelled import LabelledImages, Source, encode, numbers
 from jaxtrain.data.settings import SourceSettings
-from jaxtrain.data.sources.splits import WHOLE, family, family_in
+from jaxtrain.data.sources.splits import WHOLE, family, family_in, splits_among
 from jaxtrain.data.text import clean
 from jaxtrain.errors import UsageError, abridge
 
@@ -33,7 +33,8 @@ def detect(path: Path, settings: SourceSettings) -> Source:
     files = sorted(path.glob("[!.]*.npz"))
     if len(files) == 1 and not any(map(is_folder, Scan().entries(path))):
         return _splits(files[0], WHOLE, settings)
-    named = [(file, split) for file in files if (split := family_in(file.stem))]
+    splits = splits_among([file.stem for file in files])
+    named = [(file, splits[file.stem]) for file in files if file.stem in splits]
     if len({split for _, split in named}) < len(named):
         raise UsageError(f"'{path}' has several .npz files of one split. Join them, or give one.")
     sources = (_splits(file, split, settings) for file, split in named)

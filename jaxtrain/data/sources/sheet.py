@@ -9,11 +9,12 @@ from functools import partial
 from itertools import islice
 from pathlib import Path
 
-from jaxtrain.data.text import clean, read_text
+from jaxtrain.data.text import EncodingError, clean, read_text
 from jaxtrain.errors import UsageError, abridge
 
 _DELIMITERS = ",;\t|"
 _HEADER_WITHIN = 50
+_WORKBOOKS = b"PK\x03\x04", b"\xd0\xcf\x11\xe0"
 
 
 class AmbiguousColumnError(UsageError):
@@ -30,9 +31,12 @@ class Sheet:
 
     def __init__(self, path: Path, encoding: str | None, expected: Sequence[Collection[str]]):
         """The header is the first row that has the most of the `expected` kinds of heading."""
-        self.path, self._text = path, read_text(path, encoding)
-        if self._text.startswith(("PK\x03\x04", "ÐÏ\x11à")):
-            raise UsageError(f"'{path}' is a workbook, whatever its name. Save the sheet as CSV.")
+        try:
+            self.path, self._text = path, read_text(path, encoding)
+        except EncodingError:
+            if path.read_bytes().startswith(_WORKBOOKS):
+                raise UsageError(f"'{path}' is a workbook. Save the sheet as CSV.") from None
+            raise
 
         def rank(candidate: tuple[str, int, list[str]]) -> tuple[int, int, int]:
             _, line, cells = candidate

@@ -13,6 +13,9 @@ FAMILIES = {
     "val": ("val", "valid", "validation"),
     "test": ("test", "testing", "t10k"),
 }
+_USUAL = re.compile(
+    r"\d+|of|v|x|y|gt|(data|meta|metadata|dataset|set|split|list|file|image|img|label|annotation)s?"
+)
 
 
 def family(name: str) -> str | None:
@@ -23,6 +26,28 @@ def family(name: str) -> str | None:
 def family_in(name: str) -> str | None:
     """The same for a word in a name, such as `train_labels`."""
     return next(filter(None, map(family, re.split(r"[\W_]+", name))), None)
+
+
+def splits_among(names: Collection[str]) -> dict[str, str]:
+    """The split of each name that stands for one. `steam train` and `test tubes` do not.
+
+    Beside its split, such a name has only usual words, as `train_images` does, or the same words
+    as another split's name, as `seg_train` and `seg_test` do.
+    """
+    worded = {name: (split, _rest(name)) for name in names if (split := family_in(name))}
+    return {
+        name: split
+        for name, (split, rest) in worded.items()
+        if not rest or any(other != split and same == rest for other, same in worded.values())
+    }
+
+
+def _rest(name: str) -> list[str]:
+    return [word for word in _words(name) if not (family(word) or _USUAL.fullmatch(word))]
+
+
+def _words(name: str) -> list[str]:
+    return re.findall(r"[^\W\d_]+|\d+", name.lower().replace("t10k", "test"))
 
 
 def find_split(wanted: str, available: Collection[str]) -> str | None:

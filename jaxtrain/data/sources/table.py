@@ -3,8 +3,9 @@
 import difflib
 import re
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from fnmatch import fnmatch
 from functools import cached_property, partial
 from pathlib import Path
 
@@ -16,7 +17,15 @@ from jaxtrain.data.settings import SourceSettings
 from jaxtrain.data.sources.columns import FLAGS, Columns, open_sheet
 from jaxtrain.data.sources.lookup import FileLookup
 from jaxtrain.data.sources.sheet import AmbiguousColumnError, Sheet
-from jaxtrain.data.sources.splits import FAMILIES, WHOLE, family, family_in
+from jaxtrain.data.sources.splits import (
+    FAMILIES,
+    WHOLE,
+    family,
+    family_in,
+    find_split,
+    splits_among,
+)
+from jaxtrain.data.text import EncodingError
 from jaxtrain.errors import UsageError, abridge
 
 SUFFIXES = (".csv", ".tsv")
@@ -51,7 +60,7 @@ class LabelTable:
         try:
             column = self._columns.image
             return any(self._files.find(cells[column], WHOLE) for _, cells in self._sheet.rows())
-        except AmbiguousColumnError:
+        except (AmbiguousColumnError, EncodingError):
             raise
         except UsageError:
             return False
@@ -70,17 +79,58 @@ class LabelTable:
 
     def splits(self) -> Source:
         rows, problems = self._read(WHOLE)
+        settings = self._settings
+        if not self.has_splits and settings.split_by_folder and settings.split_column != "-":
+            self._split_by_folder(rows)
         by_split: dict[str, list[_Row]] = {}
         for row in rows:
             by_split.setdefault(row.split, []).append(row)
+        notes, unused = self._unused(by_split)
         return {
-            split: partial(self._gather, members, problems)
+            split: partial(self._gather, members, problems + unused.get(split, []), notes)
             for split, members in (by_split or {WHOLE: []}).items()
         }
 
     def whole(self, split: str) -> LabelledImages:
         """All the rows, of a table that is itself one split."""
         return self._gather(*self._read(family(split) or split.lower()))
+
+    def _split_by_folder(self, rows: Sequence[_Row]) -> None:
+        """Where the images lie under `train` and `test`, or the like, and those are no classes."""
+        prefix = f"{self._files.root}/"
+        folders = {row.path.rpartition("/")[0] for row in rows}
+        parts = {folder: f"{folder}/".removeprefix(prefix).split("/")[:-1] for folder in folders}
+        for depth in range(min(map(len, parts.values()), default=0)):
+            named = splits_among({names[depth] for names in parts.values()})
+            if "train" not in named.values() or len(set(named.values())) < 2:
+                continue
+            own = [parts[row.path.rpartition("/")[0]][depth] for row in rows]
+            if all(name in row.labels for name, row in zip(own, rows, strict=True)):
+                continue
+            for name, row in zip(own, rows, strict=True):
+                row.split = named.get(name, name.lower())
+            return
+
+    def _unused(
+        self, by_split: Mapping[str, Sequence[_Row]]
+    ) -> tuple[list[str], dict[str, list[str]]]:
+        """Notes on the rows that a run would not use, and problems for the training split."""
+        settings = self._settings
+        asked = settings.train_split, settings.val_split, settings.test_split
+        training, *others = (name and find_split(name, by_split) for name in asked)
+        notes, problems = [], []
+        for split, rows in by_split.items() if training and training != WHOLE else ():
+            if split in (training, *others):
+                continue
+            found = f"'{self.path}' has {len(rows):,} rows in the split '{split}'"
+            if family(split) or any(fnmatch(split, p.lower()) for p in settings.ignore_splits):
+                notes.append(f"{found}, which training does not use.")
+            else:
+                problems.append(
+                    f"{found}, from line {rows[0].line}, which nothing would use. Call it train, "
+                    "val or test, or name it in 'data.val_split' or 'data.ignore_splits'."
+                )
+        return notes, {str(training): problems}
 
     @cached_property
     def _sheet(self) -> Sheet:
@@ -204,7 +254,9 @@ class LabelTable:
                     remedy = "Set --config.task=multilabel, or list the classes in 'data.classes'."
                     yield line, f"'{name}' looks like several labels. {remedy}"
 
-    def _gather(self, rows: Sequence[_Row], problems: Sequence[str]) -> LabelledImages:
+    def _gather(
+        self, rows: Sequence[_Row], problems: Sequence[str], notes: Sequence[str] = ()
+    ) -> LabelledImages:
         columns, header = self._columns, self._sheet.header
         if self._multi_label or len(columns.labels) > 1:
             labels, classes = encode_sets([row.labels for row in rows])
@@ -221,7 +273,7 @@ class LabelTable:
             classes,
             str(self.path),
             groups=None if columns.group is None else np.array([row.group for row in rows]),
-            notes=(f"'{self.path}' has {'; '.join(used)}.{elsewhere}",),
+            notes=(f"'{self.path}' has {'; '.join(used)}.{elsewhere}", *notes),
             problems=tuple(problems),
         )
         if len(columns.labels) > 1:  # a column is a class even where it has no positive

@@ -7,7 +7,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from jaxtrain.data.decoding import BrokenImageError, Decoder
+from jaxtrain.data.decoding import BrokenImageError, Decoder, Stored
+from jaxtrain.data.fingerprints import Fingerprints, fingerprint
 from jaxtrain.data.images import Scan
 from jaxtrain.data.superres.layout import Roots
 from jaxtrain.data.superres.matching import listed_names, match_names
@@ -78,6 +79,28 @@ class WholeImages:
     def _target(self, index: int) -> Image.Image | None:
         (height, width), image = self.size(index), self.pairs[index].read_gt(self.decode)
         return image and image.crop((0, 0, width * self.scale, height * self.scale))
+
+
+@dataclass(frozen=True)
+class _Items:
+    items: Sequence[Item]
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+    def __getitem__(self, index: int) -> Stored:
+        return self.items[index].stored()
+
+    def name(self, index: int) -> str:
+        return self.items[index].label
+
+
+def fingerprint_pairs(pairs: Sequence[Pair]) -> Fingerprints:
+    """A pair is known by its target. The inputs follow."""
+    targets = [item for pair in pairs if (item := pair.gt or pair.lq)]
+    inputs = [pair.lq for pair in pairs if pair.gt and pair.lq]
+    apart = np.ones(len(inputs), int)  # since an input has the name of its target
+    return Fingerprints.join([fingerprint(_Items(targets)), fingerprint(_Items(inputs), apart)])
 
 
 def list_pairs(roots: Roots, *, scale: int, template: str, meta_info: Path | None) -> Listing:

@@ -10,9 +10,10 @@ from PIL import Image
 from jaxtrain.console import log
 from jaxtrain.data.decoding import BrokenImageError, Decoder
 from jaxtrain.data.examples import Example
+from jaxtrain.data.fingerprints import Fingerprints
 from jaxtrain.data.superres.degradations import DegradationSettings
 from jaxtrain.data.superres.kernels import draw_kernels
-from jaxtrain.data.superres.pairs import Pair, as_array
+from jaxtrain.data.superres.pairs import Pair, as_array, fingerprint_pairs
 from jaxtrain.data.superres.settings import PairSettings
 from jaxtrain.errors import UsageError
 
@@ -37,6 +38,9 @@ class Patches:
 
     def __len__(self) -> int:
         return len(self.pairs)
+
+    def fingerprints(self) -> Fingerprints:
+        return fingerprint_pairs(self.pairs)
 
     def load(self, index: int, rng: np.random.Generator) -> Example:
         gt, lq = self._read(index) or self._stand_in(index, rng)

@@ -12,6 +12,7 @@ from jaxtrain.abilities import Report
 from jaxtrain.console import log
 from jaxtrain.data.dataset import sound
 from jaxtrain.data.decoding import Decoder
+from jaxtrain.data.fingerprints import Fingerprints, fingerprint
 from jaxtrain.data.images import ImageFiles, Images, Scan
 from jaxtrain.data.labelled import LabelledImages
 from jaxtrain.data.settings import is_named
@@ -33,13 +34,21 @@ class _Candidates:
     images: Images
     matches: np.ndarray | None = None
     """Whether each satisfies the query, where there are labels."""
+    seen: np.ndarray | None = None
+    """Whether the model was trained on each, likewise."""
 
 
 def retrieve(
-    task: "Subspaces", runner: Runner, text: str, source: str, split: str | None, shown: int
+    task: "Subspaces",
+    runner: Runner,
+    text: str,
+    source: str,
+    split: str | None,
+    shown: int,
+    trained: Fingerprints,
 ) -> Report:
     query, data = parse_query(text, task.classes), task.settings.data
-    parts = _open(task, query, source, split)
+    parts = _open(task, query, source, split, trained)
     minterms = task.minterms(runner)
     satisfying = query.holds(np.asarray(minterms.labels), task.classes) & minterms.is_fitted
     if not satisfying.any():
@@ -67,9 +76,14 @@ def retrieve(
     if broken := sum(len(part.images) for part in parts) - len(found):
         metrics["broken"] = broken
     title = query.text
-    if None not in matches:
-        metrics |= ranking_metrics(np.array(scores), np.array(matches))
-        title += "\n{matches:,} of {count:,} images match".format_map(metrics)
+    is_new = np.array([part.seen is None or not part.seen[i] for _, part, i in found], bool)
+    if not is_new.all():
+        metrics["trained_on"] = seen = int(np.sum(~is_new))
+        log.info(f"The model was trained on {seen:,} of these images, so those are not scored.")
+    if None not in matches and is_new.any():
+        metrics |= ranking_metrics(np.array(scores)[is_new], np.array(matches)[is_new])
+        kind = "images" if is_new.all() else "unseen images"
+        title += f"\n{metrics['matches']:,} of {is_new.sum():,} {kind} match"
         if metrics["matches"]:
             title += "; average precision {average_precision:.1f} %".format_map(metrics)
     table = [
@@ -83,7 +97,9 @@ def retrieve(
     return Report(metrics, {"ranking": table}, {"contact_sheet": sheet})
 
 
-def _open(task: "Subspaces", query: Query, source: str, split: str | None) -> list[_Candidates]:
+def _open(
+    task: "Subspaces", query: Query, source: str, split: str | None, trained: Fingerprints
+) -> list[_Candidates]:
     """The splits of a data source. A folder without the query's labels gives all its images."""
     path = Path(source).expanduser().resolve()
     if not (path.exists() or is_named(source)):
@@ -100,7 +116,9 @@ def _open(task: "Subspaces", query: Query, source: str, split: str | None) -> li
         missing = query.names - {name for data in splits for name in data.classes}
         if not missing:
             log.info(f"Ranking the {sum(map(len, splits)):,} images that have labels.")
-            return [_Candidates(data.images, _matches(query, data)) for data in splits]
+            return [
+                _Candidates(d.images, _matches(query, d), _seen(task, d, trained)) for d in splits
+            ]
         cause = f"'{source}' has no label {abridge(sorted(missing))}."
 
     files = list(Scan().images(path)) if is_folder else []
@@ -113,6 +131,12 @@ def _open(task: "Subspaces", query: Query, source: str, split: str | None) -> li
 def _matches(query: Query, data: LabelledImages) -> np.ndarray:
     names = sorted(query.names)
     return query.holds(data.with_classes(names).labels, names)
+
+
+def _seen(task: "Subspaces", data: LabelledImages, trained: Fingerprints) -> np.ndarray | None:
+    if not trained:
+        return None
+    return fingerprint(data.images, data.with_classes(task.classes).labels).among(trained)[0]
 
 
 def _splits(task: "Subspaces", source: str, split: str | None) -> Iterator[LabelledImages]:

@@ -14,6 +14,7 @@ from jaxtyping import Array, Float
 from jaxtrain.abilities import Report, Row
 from jaxtrain.console import log
 from jaxtrain.data.examples import BROKEN
+from jaxtrain.data.fingerprints import Fingerprints
 from jaxtrain.data.joining import ORIGIN
 from jaxtrain.data.loading import ImageExamples
 from jaxtrain.errors import UsageError
@@ -247,11 +248,17 @@ class Subspaces(AttributeData):
         return decided, metrics.minterm_metrics(rows) | {"count": len(labels)}
 
     def retrieve(
-        self, runner: Runner, query: str, source: str, split: str | None, shown: int
+        self,
+        runner: Runner,
+        query: str,
+        source: str,
+        split: str | None,
+        shown: int,
+        trained: Fingerprints,
     ) -> Report:
         from jaxtrain.tasks.subspaces import retrieval  # Matplotlib is slow to import
 
-        return retrieval.retrieve(self, runner, query, source, split, shown)
+        return retrieval.retrieve(self, runner, query, source, split, shown, trained)
 
     def features(self, model: Any, batch: Arrays) -> Arrays:
         probe = Probe("features")

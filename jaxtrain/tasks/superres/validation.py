@@ -10,7 +10,8 @@ import numpy as np
 from PIL import Image
 
 from jaxtrain.data.examples import Example
-from jaxtrain.data.superres.pairs import Pair, WholeImages
+from jaxtrain.data.fingerprints import Fingerprints
+from jaxtrain.data.superres.pairs import Pair, WholeImages, fingerprint_pairs
 from jaxtrain.results.files import writing
 from jaxtrain.tasks.superres.output_files import check_writable, png_files
 
@@ -41,6 +42,9 @@ class ValidationImages:
     @property
     def pairs(self) -> list[Pair]:
         return [images.pairs[i] for _, images, i in self.items]
+
+    def fingerprints(self) -> Fingerprints:
+        return fingerprint_pairs(self.pairs)
 
     def output_files(self, folder: Path, tag: str) -> list[Path]:
         """`folder/SET/NAME{tag}.png` for each image."""

@@ -1,0 +1,148 @@
+"""Recognising a split's images later, wherever they have moved to.
+
+Each image has a hash of its name and label, which costs no reading. As many as a fixed budget
+allows also have a hash of their content: all of a small split, and a sample of a large one.
+"""
+
+import hashlib
+import os
+from collections.abc import Mapping, Sequence, Sized
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from itertools import repeat
+from typing import Any, Protocol, Self, runtime_checkable
+
+import numpy as np
+
+from jaxtrain.data.images import Images
+from jaxtrain.data.text import clean
+
+_BUDGET = 2**29
+"""The bytes that are read of one split."""
+_CHUNK = 2**13
+_LEAST_COST = 2**12
+_THREADS = 16
+
+
+@dataclass(frozen=True)
+class Fingerprints:
+    names: np.ndarray
+    contents: np.ndarray
+    """0 where the image was not read."""
+    place: str = ""
+    """The folder or file of the first image."""
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    @classmethod
+    def join(cls, parts: Sequence[Self]) -> Self:
+        empty = np.zeros(0, np.uint64)
+        names = np.concatenate([empty, *(part.names for part in parts)])
+        contents = np.concatenate([empty, *(part.contents for part in parts)])
+        return cls(names, contents, parts[0].place if parts else "")
+
+    @property
+    def is_read(self) -> np.ndarray:
+        return self.contents != 0
+
+    def without(self, other: Self) -> Self:
+        kept = ~np.isin(self.names ^ self.contents, other.names ^ other.contents)
+        return type(self)(self.names[kept], self.contents[kept])
+
+    def among(self, other: Self) -> tuple[np.ndarray, float]:
+        """Which of these images `other` has, and the estimated share that went undetected."""
+        is_read, others = self.is_read, other.is_read
+        found = np.isin(self.contents, other.contents[others])
+        if is_read.all() and others.all():
+            return found, 0.0
+        # Every data set has a `1.png`, so names count only if those that were read bear them out.
+        compared = is_read & np.isin(self.names, other.names[others])
+        if 2 * found[compared].sum() > compared.sum():
+            return found | (np.isin(self.names, other.names) & ~compared), 0.0
+        if not found.any():
+            return found, 0.0
+        return found, float(found[is_read].mean() / others.mean() - found.mean())
+
+
+@runtime_checkable
+class Identifiable(Protocol):
+    def fingerprints(self) -> Fingerprints:
+        """One for each sample, in order. Those of any further files, such as inputs, follow."""
+        ...
+
+
+def identify(examples: Sized) -> Fingerprints:
+    """Examples that cannot say what they are, are only counted."""
+    if isinstance(examples, Identifiable):
+        return examples.fingerprints()
+    count = len(examples)
+    return Fingerprints(np.arange(count, dtype=np.uint64), np.zeros(count, np.uint64))
+
+
+def fingerprint(images: Images, labels: np.ndarray | None = None) -> Fingerprints:
+    count = len(images)
+    if not count:
+        return Fingerprints.join([])
+    tags: Any = repeat(b"", count) if labels is None else map(_label_bytes, labels)
+    hashes = (_hash(_own_name(images.name(i)), tag) for i, tag in enumerate(tags))
+    names = np.fromiter(hashes, np.uint64, count)
+
+    # The lowest names, so that two splits read the same of the images that they share.
+    first = images[0]
+    cost = 3 * _CHUNK if isinstance(first, str) else sum(map(len, _parts(first)))
+    chosen = np.sort(np.argsort(names, kind="stable")[: _BUDGET // max(cost, _LEAST_COST) + 1])
+
+    def read(indices: np.ndarray) -> list[int]:
+        return [_hash(*_parts(images[index])) for index in indices.tolist()]
+
+    contents = np.zeros(count, np.uint64)
+    # Threads hide the latency of a network's file system. Other sources may not be safe in them.
+    with ThreadPoolExecutor(_THREADS if isinstance(first, str) else 1) as pool:
+        blocks = pool.map(read, np.array_split(chosen, _THREADS))
+        contents[chosen] = np.array([value for block in blocks for value in block], np.uint64)
+    name = images.name(0)
+    return Fingerprints(names, contents, name.rpartition("#" if "#" in name else "/")[0])
+
+
+def _own_name(name: str) -> bytes:
+    """A file's name or a record's number."""
+    return clean(name.rpartition("/")[2].rpartition("#")[2]).encode(errors="surrogateescape")
+
+
+def _label_bytes(label: np.ndarray) -> bytes:
+    return np.packbits(label).tobytes() if label.ndim else b"/%d" % label
+
+
+def _parts(stored: Any) -> list[bytes]:
+    if isinstance(stored, str):
+        return _file_parts(stored)
+    if isinstance(stored, Mapping):
+        return [part for name in sorted(stored) for part in _parts(stored[name])]
+    return [stored if isinstance(stored, bytes) else np.asarray(stored).tobytes()]
+
+
+def _file_parts(path: str) -> list[bytes]:
+    """Its size, start, middle and end."""
+    try:
+        with open(path, "rb", buffering=0, opener=_without_waiting) as file:
+            size = os.fstat(file.fileno()).st_size
+            if size <= 3 * _CHUNK:
+                parts = [os.pread(file.fileno(), size, 0)]
+            else:
+                starts = 0, (size - _CHUNK) // 2, size - _CHUNK
+                parts = [os.pread(file.fileno(), _CHUNK, start) for start in starts]
+    except OSError:  # which the decoder reports
+        size, parts = 0, []
+    # Files that are empty or missing are no copies of each other.
+    return [b"%d" % size, *parts] if size else [_own_name(path)]
+
+
+def _without_waiting(path: str, flags: int) -> int:
+    """A pipe with the name of an image would block."""
+    return os.open(path, flags | os.O_NONBLOCK)
+
+
+def _hash(*parts: bytes) -> int:
+    digest = hashlib.sha1(b"".join(parts), usedforsecurity=False).digest()
+    return int.from_bytes(digest[:8]) or 1

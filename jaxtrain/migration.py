@@ -1,0 +1,57 @@
+"""A run that an earlier release stored keeps the behaviour that it had.
+
+A stored config has every key of its release. So only the keys that came later need a value here,
+and a default may change without touching stored runs.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+from jaxtrain.schema import Options, defaults_of, flatten, merge
+
+_ADDED: dict[str, Any] = {
+    "kernels": "fused",
+    "stall_timeout": 1800,
+    "wandb_figures": False,
+    "data.allow_overlap": True,
+    "data.split_by_folder": False,
+    "data.ignore_splits": ["*"],
+}
+"""Each key that was added since format 1, with its value in a run that lacks it."""
+
+_FORMER_DEFAULTS: dict[str, Any] = {"fold_kind": "contiguous"}
+
+
+def upgrade(stored: Mapping[str, Any], schema: type[Options]) -> dict[str, Any]:
+    """A stored config with the keys that it lacks."""
+    known = {key for key, _ in schema.walk()}
+    return merge(_nested({key: _ADDED[key] for key in _ADDED if key in known}), stored)
+
+
+def kept_defaults(stored: Mapping[str, Any], settings: Options) -> dict[str, Any]:
+    """By dotted key, the former defaults that a stored run has where `settings` have today's.
+
+    The command that began the run must still resume it.
+    """
+    schema = type(settings)
+    then, defaults = flatten(upgrade(stored, schema)), flatten(defaults_of(schema))
+    now = flatten(settings.model_dump())
+    return {
+        key: former
+        for key, former in (_ADDED | _FORMER_DEFAULTS).items()
+        if key in now and then.get(key) == former and former != now[key] == defaults[key]
+    }
+
+
+def with_values(config: Mapping[str, Any], values: Mapping[str, Any]) -> dict[str, Any]:
+    """`values` have dotted keys."""
+    return merge(config, _nested(values))
+
+
+def _nested(values: Mapping[str, Any]) -> dict[str, Any]:
+    nested: dict[str, Any] = {}
+    for key, value in values.items():
+        for name in reversed(key.split(".")):
+            value = {name: value}
+        nested = merge(nested, value)
+    return nested
