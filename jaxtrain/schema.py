@@ -1,6 +1,7 @@
 """Typed groups of options, and the messages for values that do not fit them."""
 
-from collections.abc import Iterator, Mapping
+import difflib
+from collections.abc import Collection, Iterator, Mapping
 from typing import Annotated, Any, Self, TypeVar
 
 import pydantic
@@ -82,7 +83,7 @@ class Options(pydantic.BaseModel):
         """The message for a key that is mistyped, or that belongs to another group."""
         known = [prefix + name for name, _ in cls.walk()]
         moved = [name for name in known if name.split(".")[-1] == key.split(".")[-1]]
-        hint = f"Did you mean '{moved[0]}'?" if moved else suggest(prefix + key, known)
+        hint = f"Did you mean '{moved[0]}'?" if moved else suggest_key(prefix + key, known)
         return f"Unknown key '{prefix}{key}'. {hint}"
 
     @classmethod
@@ -97,6 +98,13 @@ class Options(pydantic.BaseModel):
             return key, f"'{prefix}{key}' lacks a value."
         reason = details["msg"].replace("Input should", "it should")
         return key, f"'{prefix}{key}' cannot be {details['input']!r}: {reason}."
+
+
+def suggest_key(key: str, known: Collection[str]) -> str:
+    """The closest key, or else all of them if they are few enough to read."""
+    if len(known) > 20 and not difflib.get_close_matches(key, known):
+        return "Correct it, or remove it."
+    return suggest(key, known)
 
 
 def defaults_of(schema: type[Options]) -> dict[str, Any]:

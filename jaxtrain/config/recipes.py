@@ -60,8 +60,9 @@ def load_config(
         raise UsageError(f"'{path}' has no variants. Leave out ':{variant}'.")
     else:
         if _belongs_to_a_run(path):
-            trust.check(parse(path, repeats=True), path, trust_code=trust_code)
+            _check_stored(path, trust_code)
         given, overrides = originals.read(path, overrides)
+        _refuse_dots(given, path)
         values = merge(default_config(given["task"]).to_dict(), given)
     values["name"] = values.get("name") or path.stem
     return to_config(apply_overrides(follow_pretrained(values, overrides, given), overrides))
@@ -71,6 +72,26 @@ def _belongs_to_a_run(path: Path) -> bool:
     """Any other file is one that the user chose, as a recipe is."""
     marks = "checkpoints", "metrics.jsonl", "summary.json", "train.log", "fold-1", "bag-1"
     return path.name == "config.json" and any(path.with_name(mark).exists() for mark in marks)
+
+
+def _check_stored(path: Path, trust_code: bool) -> None:
+    values = parse(path, repeats=True)
+    if "task" not in values:  # read as an original's file, it could draw on other files
+        raise UsageError(
+            f"'{path}' lies in a run's folder, but has no 'task'. Restore the run's own file, or "
+            "give this one another name."
+        )
+    trust.check(values, path, trust_code=trust_code)
+
+
+def _refuse_dots(values: Mapping[str, Any], path: Path) -> None:
+    """People copy keys from the command line, and a `ConfigDict` cannot hold those."""
+    for key, value in values.items():
+        if "." in key:
+            group, _, rest = key.partition(".")
+            raise UsageError(f"In '{path}': the key '{key}' has a dot. Nest '{rest}' in '{group}'.")
+        if isinstance(value, Mapping):
+            _refuse_dots(value, path)
 
 
 def _locate(path: Path) -> Path:

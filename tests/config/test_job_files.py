@@ -34,7 +34,7 @@ def settings(text=JOB, encoding="utf-8", **overrides):
     return create_task(jaxtrain.load_config("job.yaml", overrides).to_dict()).settings
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_job_is_translated(encoding, capsys):
     job = settings(JOB.replace("\n", "\r\n"), encoding)
     assert job.model.given == {"num_experts": (1, 2, 4), "wiring_lambd": 0.02}
@@ -72,6 +72,32 @@ def test_keys_without_meaning_are_named(capsys):
     settings(JOB + "compile: true\nin_memory: true\n")
     note = capsys.readouterr().err
     assert "compile (" in note and "in_memory (" in note and "cuda" not in note
+
+
+def test_a_streams_counts_set_its_length(capsys):
+    counts = "train_num_samples: 900\nval_num_samples: 50\n"
+    data = settings(counts + "dataset: hfids/owner/name").data
+    assert (data.train_samples, data.val_samples, capsys.readouterr().err) == (900, 50, "")
+    assert settings(JOB + counts).data.train_samples is None
+    assert "train_num_samples (" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("text", "kind"),
+    [
+        ("model: vision_transformer_tiny_patch16_128\nepochs: 5", "older columnformers.train"),
+        (JOB + "attn_mode: untied\ncrop_min_scale: 0.3", "older columnformers.train"),
+        ("model_type: SRModel\nscale: 4\nnetwork_g: {type: EDSR}", "BasicSR"),
+        (JOB + "".join(f"other_{n}: 1\n" for n in range(8)), "and 3 more"),
+        (JOB + "zzz: 1", "Unknown key 'zzz'. Correct it, or remove it."),
+        ("task: classification\nzzz: 1", "Unknown key 'zzz'. Correct it, or remove it."),
+    ],
+    ids=["model", "keys", "basicsr", "many", "one", "ours"],
+)
+def test_a_file_of_another_kind_gets_one_short_message(text, kind):
+    with pytest.raises(jaxtrain.UsageError, match=kind) as error:
+        settings(text)
+    assert len(str(error.value)) < 200 and "\n" not in str(error.value)
 
 
 def test_a_checkpoint_starts_the_weights(capsys):

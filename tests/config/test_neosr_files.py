@@ -38,6 +38,8 @@ type = "chc_loss"
 total_iter = 50
 """
 PSNR = '[val.metrics.p]\ntype = "calculate_psnr"\n'
+PART_RESUMED = '[path]\nresume_state = "9.state"\nignore_resume_networks = ["network_g"]\n'
+VAL = '[datasets.val]\nname = "v"\ntype = "single"\ndataroot_lq = "lq"\n'
 
 
 def settings(text, **overrides):
@@ -76,11 +78,47 @@ def test_batches_are_for_each_device_and_counts_of_batches_become_updates():
         ('dataroot_lq = "lq"', "", "'datasets.train.dataroot_lq' lacks a value"),
         ("scale = 2", "scale = 2\nbfloat16 = true", "a kind of 'use_amp'"),
         ("scale = 2", "scale = ", "line 4"),
+        ('"gt"', '"gt"\nmeta_info = "a"\nmeta_info_file = "b"', "name different files"),
+        ("[logger]", f"{PART_RESUMED}[logger]", "a run resumes whole"),
     ],
 )
 def test_what_cannot_be_done_is_refused_by_name(old, new, message):
     with pytest.raises(jaxtrain.UsageError, match=message):
         settings(TRAINING.replace(old, new))
+
+
+def test_no_accumulation_may_be_written_as_zero():
+    assert settings(TRAINING, datasets__train__accumulate="0") == settings(TRAINING)
+
+
+@pytest.mark.parametrize(("gpus", "batch"), [("0", 4), ("2", 8), ("auto", 16)])
+def test_the_batch_follows_the_files_count_of_gpus(gpus, batch):
+    assert settings(TRAINING, num_gpu=gpus, datasets__train__accumulate="2").batch_size == batch
+
+
+def test_machine_keys_change_nothing(capsys):
+    top = "print_network = true\nfind_unused_parameters = true\nauto_resume = true\n"
+    loader = 'pin_memory = false\npersistent_workers = false\nio_backend = {type = "disk"}\n'
+    text = TRAINING.replace("[train]\n", f"{loader}[train]\nmatch_lq = true\n")
+    tables = '[dist_params]\nbackend = "nccl"\n[path]\nprint_network = true\n'
+    assert settings(top + text + VAL + loader + tables) == settings(TRAINING + VAL)
+    note = capsys.readouterr().err
+    assert all(word in note for word in ("dist_params (", "pin_memory (", "match_lq_colors"))
+
+
+@pytest.mark.parametrize("key", ["meta_info", "meta_info_file"])
+def test_a_list_picks_the_images_of_any_set(key):
+    for folder, side in (("gt", 32), ("lq", 16)):
+        Path(folder).mkdir()
+        for name in "abc":
+            Image.new("RGB", (side, side)).save(f"{folder}/{name}.png")
+    Path("two.txt").write_text("a.png\nb.png\n")
+    Path("one.txt").write_text("c.png\n")
+    text = TRAINING.replace("[train]\n", f'{key} = "two.txt"\n[train]\n')
+    task = create_task(settings(f'{text}{VAL}{key} = "one.txt"').to_json())
+    assert len(task.examples("train", training=True)) == 2
+    assert len(task.examples("val", training=False)) == 1
+    assert settings(TRAINING + VAL).to_json()["data"]["val_sets"][0].keys() == {"name", "gt", "lq"}
 
 
 def test_another_best_metric_has_its_own_direction():

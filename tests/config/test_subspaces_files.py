@@ -42,6 +42,23 @@ def test_every_key_arrives():
     assert settings(FILE.replace("faces", '"a${general.seed}"'), **{"general.seed": 0}).name == "a0"
 
 
+@pytest.mark.parametrize("name", ["CelebA", "FashionMNIST", "cifar10"])
+def test_a_data_sets_name_has_any_case(name):
+    expected = settings(FILE.replace("CELEBA", name.upper()))
+    text = FILE.replace("CELEBA", name).replace("${train.dataset}", name.swapcase())
+    assert settings(text) == expected
+
+
+def test_data_of_ones_own_need_no_name():
+    assert settings(FILE.replace("CELEBA", '""'), **{"data.source": "/mine"}).data.source == "/mine"
+
+
+def test_a_header_is_found_after_a_byte_order_mark():
+    Path("model").mkdir()
+    Path("model/seeded.yaml").write_text("# @package general\nseed: 4", encoding="utf-8-sig")
+    assert settings(FILE.replace("[_self_]", "[_self_, model: seeded]")).seed == 4
+
+
 def test_a_file_is_composed_from_its_defaults():
     Path("base.yaml").write_text(FILE)
     Path("model").mkdir()
@@ -71,6 +88,7 @@ def test_a_file_of_defaults_is_the_recipe(name):
         ("resnet34", "dinov2", "Did you mean|Choose from"),
         ("resnet34", "Resnet50", "which the original cannot run"),
         ("CELEBA", "celeb-a", "Did you mean 'CELEBA'"),
+        ("CELEBA", '""', "'train.dataset' is empty"),
         ("${train.dataset}", "MNIST", "Make them equal"),
         ("${train.dataset}", "${val.dataset}", "which has no value"),
         ("[_self_]", "[base]", "names 'base.yaml', which does not exist"),

@@ -9,6 +9,7 @@ import scipy.io
 import torch
 
 import jaxtrain
+from jaxtrain.config.originals import read_composed
 from jaxtrain.interop.layout import Snapshot
 from jaxtrain.tasks import create_task
 from tests import tiny
@@ -47,6 +48,23 @@ def test_the_keys_are_translated(capsys):
         1,
         ("scores",),
     )
+
+
+@pytest.mark.parametrize("model", ["LeNet", "WGAN_GP"])
+@pytest.mark.parametrize("folds", [0, 3])
+def test_folds_are_the_originals_whatever_our_default(model, folds):
+    recipe = compose({"name": model}, {"name": "digits", "cross_folder": folds})
+    assert read_composed(recipe, {"folds": 5})[0]["fold_kind"] == "contiguous"
+    assert settings(recipe, fold_kind="stratified").fold_kind == "stratified"
+
+
+def test_machine_keys_and_stray_spaces_change_nothing(capsys):
+    mnist = DATA | {"name": "MNIST", "path": "idx"}
+    plain = settings(compose(data=mnist))
+    machine = {"pin_memory": False, "persistent_workers": True, "predict_cuda": None}
+    recipe = compose(data=mnist | machine | {"name": "MNIST "}, run={"cuda": True})
+    assert settings(recipe) == plain
+    assert "predict_cuda (" in capsys.readouterr().err
 
 
 def test_stems_are_looked_up_and_data_sets_joined():

@@ -10,7 +10,7 @@ from jaxtrain.config.originals.experiments import is_composed, is_one_of_three, 
 from jaxtrain.config.originals.neosr import NeosrOptions
 from jaxtrain.config.originals.schema import OptionFile
 from jaxtrain.config.originals.subspaces import SubspacesOptions
-from jaxtrain.config.originals.syntax import PARSERS, parse
+from jaxtrain.config.originals.syntax import SUFFIXES, parse
 from jaxtrain.config.originals.topomoe import TopoMoEJob
 from jaxtrain.config.overrides import read_literal
 from jaxtrain.console import log
@@ -19,8 +19,7 @@ from jaxtrain.tasks import find_task
 
 __all__ = ["SUFFIXES", "is_composed", "read", "read_composed"]
 
-SUFFIXES = tuple(PARSERS)
-
+_MOST_MISTYPED = 5
 _SYSTEMS: tuple[type[OptionFile], ...] = (TopoMoEJob, DNWExperiment, NeosrOptions, SubspacesOptions)
 
 
@@ -31,6 +30,8 @@ def read(path: Path, overrides: Mapping[str, Any]) -> tuple[dict[str, Any], dict
     """
     values = parse(path, repeats=True)
     if "task" in values:  # our own keys, as in a run's config.json
+        if not isinstance(values["task"], str):
+            raise UsageError(f"In '{path}': 'task' must be one name, such as classification.")
         return parse(path), dict(overrides)
     if path.suffix.lower() == ".json" and is_one_of_three(values):
         raise UsageError(
@@ -38,11 +39,7 @@ def read(path: Path, overrides: Mapping[str, Any]) -> tuple[dict[str, Any], dict
             "--config=MODEL.json,DATA.json,RUN.json."
         )
     system = max(_SYSTEMS, key=lambda system: len(values.keys() & system.model_fields.keys()))
-    if 2 * len(unknown := values.keys() - system.model_fields.keys()) > len(values) + 2:
-        raise UsageError(
-            f"'{path}' is not an option file that jaxtrain knows: it has "
-            f"{abridge(sorted(unknown))}. Give an original's, or one in our keys with a 'task'."
-        )
+    _check_kind(path, values, system)
     values = system.load(path)
     ours = {key for key, _ in find_task(system.task).Settings.walk()}
     theirs = {
@@ -52,6 +49,7 @@ def read(path: Path, overrides: Mapping[str, Any]) -> tuple[dict[str, Any], dict
     }
     try:
         job = system.parse(_overridden(values, theirs))
+        job.check_overrides(overrides)
         settings = job.to_settings()
     except UsageError as error:
         raise UsageError(f"In '{path}': {error}") from None
@@ -59,6 +57,18 @@ def read(path: Path, overrides: Mapping[str, Any]) -> tuple[dict[str, Any], dict
         log.warning(f"In '{path}': {note}")
     remaining = {key: value for key, value in overrides.items() if key not in theirs}
     return {"task": system.task} | settings, remaining
+
+
+def _check_kind(path: Path, values: Mapping[str, Any], system: type[OptionFile]) -> None:
+    """A file of another trainer gets one message, and not one for each of its keys."""
+    if kind := system.other_kind(values):
+        raise UsageError(f"'{path}' is {kind}.")
+    unknown = sorted(values.keys() - system.model_fields.keys())
+    if len(unknown) > _MOST_MISTYPED or 2 * len(unknown) > len(values) + 2:
+        raise UsageError(
+            f"'{path}' is not an option file that jaxtrain knows: it has {abridge(unknown)}. "
+            "Give an original's, or one in our keys with a 'task'."
+        )
 
 
 def _is_theirs(key: str, system: type[OptionFile], ours: set[str]) -> bool:

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 from jaxtrain.config.originals.schema import OptionFile, weights_alone, without_effect
+from jaxtrain.config.originals.syntax import YAML_SUFFIXES, Reader, is_yaml
 from jaxtrain.errors import UsageError, suggest
 from jaxtrain.models.dnw.options import GraphKind, Setting
 from jaxtrain.models.registry import find_architecture
@@ -47,8 +48,9 @@ _WITHOUT_MEANING = {
 
 class DNWExperiment(OptionFile):
     task: ClassVar[str] = "classification"
-    repeats_keys: ClassVar[bool] = True
 
+    base: None = None
+    """It marks a file as DNW's. `load` has used up its value."""
     model: str
     output_size: Size = 10
     image_size: Size = 32
@@ -102,6 +104,12 @@ class DNWExperiment(OptionFile):
     gpus: Any = None
     use_dgl: bool = False
     fast_eval: bool = False
+
+    @classmethod
+    def load(cls, path: Path) -> dict[str, Any]:
+        # The original's files set a key again on purpose, for the last value to win.
+        reader = Reader(repeats=True)
+        return _inherit(reader, path, reader.parse(path))
 
     def to_settings(self) -> dict[str, Any]:
         self._check_sources()
@@ -181,6 +189,37 @@ class DNWExperiment(OptionFile):
             "gamma": self.multistep_lr_gamma if is_stepped else self.exp_decaying_lr_gamma,
             "epoch_length": self.epoch_len and self.epoch_len / unit,
         }
+
+
+def _inherit(reader: Reader, path: Path, values: dict[str, Any]) -> dict[str, Any]:
+    """The values over those of their `base`, which names a file or holds an `!include`."""
+    own = dict(values)
+    if not (base := own.pop("base", None)):
+        return own
+    if isinstance(base, dict):
+        if isinstance(base.get("base"), str):  # it would be sought beside the wrong file
+            raise UsageError(
+                f"In '{path}': the file that 'base' includes has a 'base' of its own. Leave out "
+                "'!include', as in 'base: FILE'."
+            )
+        return _inherit(reader, path, base) | own
+    if not (isinstance(base, str) and is_yaml(path)):
+        raise UsageError(f"In '{path}': 'base' must be in a YAML file, and name one other.")
+    file = _find_base(path, base)
+    with reader.following("base", path, file):
+        return _inherit(reader, file, reader.parse(file)) | own
+
+
+def _find_base(path: Path, name: str) -> Path:
+    """Beside the file, or from the working directory, as the file's other paths are."""
+    names = [name] if is_yaml(Path(name)) else [name + suffix for suffix in YAML_SUFFIXES]
+    places = [home / file for home in (path.parent, Path()) for file in names]
+    found = list({place.resolve(): place for place in places if place.is_file()}.values())
+    if len(found) > 1:
+        raise UsageError(
+            f"In '{path}': 'base' could be '{found[0]}' or '{found[1]}'. Give its full path."
+        )
+    return found[0] if found else path.parent / name
 
 
 def _class_of(key: str, value: str, known: dict[str, Any]) -> str:

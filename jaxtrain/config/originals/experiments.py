@@ -7,6 +7,7 @@ from typing import Any, Literal, TypeVar
 
 import pydantic
 
+from jaxtrain.config.originals.schema import without_effect
 from jaxtrain.config.originals.syntax import parse
 from jaxtrain.config.overrides import read_literal
 from jaxtrain.console import log
@@ -17,6 +18,11 @@ from jaxtrain.tasks import find_task
 
 _FOLDERS = {"model": "res/models", "data set": "res/datasets", "run": "res/run"}
 _TASKS = {"LeNet": "classification", "WGAN_GP": "wgan_gp"}
+_WITHOUT_MEANING = {
+    "cuda": "JAX_PLATFORMS chooses the devices",
+    "predict_cuda": "predictions are gathered on the host",
+    **dict.fromkeys(("pin_memory", "persistent_workers"), "see 'data.prefetch'"),
+}
 
 File = TypeVar("File", bound=Options)
 
@@ -42,6 +48,7 @@ class RunFile(Options):
     betas: tuple[Fraction, Fraction] = (0.9, 0.999)
     weight_decay: NonNegative = 0.0
     momentum: NonNegative = 0.0
+    cuda: bool = True
 
 
 class SectionEntry(Options):
@@ -61,11 +68,16 @@ class SectionEntry(Options):
 
 
 class DataFile(Options):
+    model_config = pydantic.ConfigDict(str_strip_whitespace=True)  # the name decides the splits
+
     name: str
     path: str | None = None
     cross_folder: Count = 0
     norm: Norm | None = "threshold"
     num_workers: Count = 4
+    pin_memory: bool = True
+    persistent_workers: bool = True
+    predict_cuda: bool | None = None
     cfgs: Several[str] = ()
     sections: dict[str, SectionEntry] = pydantic.Field(default={})
 
@@ -137,9 +149,13 @@ def _read(schema: type[File], path: Path, overrides: Mapping[str, Any]) -> File:
     values = parse(path)
     changes = {k: read_literal(v) if isinstance(v, str) else v for k, v in overrides.items()}
     try:
-        return schema.parse(values | changes)
+        file = schema.parse(values | changes)
     except UsageError as error:
         raise UsageError(f"In '{path}': {error}") from None
+    given = [key for key in _WITHOUT_MEANING if key in file.model_fields_set]
+    for note in without_effect(_WITHOUT_MEANING, given):
+        log.warning(f"In '{path}': {note}")
+    return file
 
 
 def _schedule(run: RunFile) -> dict[str, Any]:
@@ -200,7 +216,9 @@ def _data(model: ModelFile, data: DataFile, path: Path, is_elsewhere: bool) -> d
         "threads": max(data.num_workers, 1),
         "val_split": "test" if is_mnist and not is_elsewhere else "val",
     }
-    values: dict[str, Any] = {"folds": 0 if is_mnist else folds, "fold_split": "all"}
+    # The original's cut holds also for folds that an override asks for.
+    values: dict[str, Any] = {"fold_kind": "contiguous", "fold_split": "all"}
+    values["folds"] = 0 if is_mnist else folds
     sections = data.sections or parts[0].sections
     if model.name == "LeNet":
         return values | _images(data.norm, sections, common, path)

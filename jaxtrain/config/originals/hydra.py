@@ -5,50 +5,46 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from jaxtrain.config.originals.syntax import parse
+from jaxtrain.config.originals.syntax import MOST_LEVELS, Reader, is_yaml
 from jaxtrain.errors import UsageError
 from jaxtrain.schema import merge
 
 _SELF = "_self_"
-_HEADER = re.compile(rb"\s*#\s*@package[ \t]+([\w.]+)")
+_HEADER = re.compile(r"\s*#\s*@package[ \t]+([\w.]+)")
 
 Keys = tuple[str, ...]
 
 
 def compose(path: Path) -> dict[str, Any]:
     """The values of all those files. A later one wins, and a file itself is last by default."""
-    return _compose(path, path.parent, (), ())
+    reader = Reader()
+    return _compose(reader, path, path.parent, ()) if is_yaml(path) else reader.parse(path)
 
 
-def _compose(path: Path, root: Path, package: Keys, above: tuple[Path, ...]) -> dict[str, Any]:
+def _compose(reader: Reader, path: Path, root: Path, package: Keys) -> dict[str, Any]:
     """`package` is where the file's values go, unless its first line says otherwise."""
-    own = parse(path)
-    if header := _HEADER.match(path.read_bytes()):
-        package = tuple(key for key in header[1].decode().split(".") if key != "_global_")
+    own = reader.parse(path)
+    if header := _HEADER.match(reader.texts[path]):
+        package = tuple(key for key in header[1].split(".") if key != "_global_")
     entries = own.pop("defaults", None) or []
     if not isinstance(entries, list):
         raise UsageError(f"In '{path}': 'defaults' is no list. Start each entry with '- '.")
+    if len(package) > MOST_LEVELS:
+        raise UsageError(f"'{path}' is nested over {MOST_LEVELS} levels deep. Correct the file.")
     for key in reversed(package):
         own = {key: own}
 
     values: dict[str, Any] = {}
-    above = (*above, path.resolve())
     for entry in entries if _SELF in entries else [*entries, _SELF]:
         if entry == _SELF:
             values = merge(values, own)
             continue
         for name, is_optional in _names(entry, path):
             file = (root if name.startswith("/") else path.parent) / f"{name.lstrip('/')}.yaml"
-            if file.resolve() in above:
-                raise UsageError(f"In '{path}': 'defaults' leads back to '{file}'. Remove it.")
-            if file.is_file():
+            if file.is_file() or not is_optional:
                 groups = tuple(filter(None, name.split("/")[:-1]))
-                values = merge(values, _compose(file, root, package + groups, above))
-            elif not is_optional:
-                raise UsageError(
-                    f"In '{path}': 'defaults' names '{file}', which does not exist. Copy it "
-                    "there, or remove that entry."
-                )
+                with reader.following("defaults", path, file):
+                    values = merge(values, _compose(reader, file, root, package + groups))
     return values
 
 

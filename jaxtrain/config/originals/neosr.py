@@ -1,7 +1,7 @@
 """neosr's TOML files. One without a training set asks for an evaluation."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
@@ -12,8 +12,8 @@ from jaxtrain.config.originals import neosr_tables as tables
 from jaxtrain.config.originals.neosr_tables import Table
 from jaxtrain.config.originals.schema import OptionFile, without_effect
 from jaxtrain.data.superres.degradations import DegradationSettings
-from jaxtrain.errors import UsageError, suggest
-from jaxtrain.schema import Count, Size, flatten
+from jaxtrain.errors import UsageError
+from jaxtrain.schema import Count, Size, flatten, suggest_key
 
 _METRICS = {f"calculate_{name}": name for name in ("psnr", "ssim", "dists")}
 
@@ -25,13 +25,25 @@ _WITHOUT_MEANING = {
         for key in _KERNEL_SIZES
     },
     "compile": "the step is always compiled",
-    "num_gpu": "every visible device is used",
+    "auto_resume": "a run resumes from its folder",
+    "dist_params": "the launcher's variables are read",
+    "find_unused_parameters": "unused parameters need no search",
+    **dict.fromkeys(("print_network", "path.print_network"), "the parameters are always counted"),
+    "train.match_lq": "neosr ignores it too, and reads 'match_lq_colors'",
     "val.save_lq": "the figure shows the inputs",
     "val.suffix": "outputs are named by their step",
     "val.pbar": "a terminal gets a bar",
-    "path.ignore_resume_networks": "a run resumes whole",
+    "path.ignore_resume_networks": "there is no 'resume_state'",
     "logger.save_tb_img": "figures always go to TensorBoard",
     "logger.wandb.resume_id": "a run keeps its own",
+}
+# Any data set may have these.
+_LOADING = {
+    **dict.fromkeys(
+        ("pin_memory", "persistent_workers", "prefetch_mode", "num_prefetch_queue"),
+        "see 'data.prefetch'",
+    ),
+    "io_backend": "the root's name decides",
 }
 
 
@@ -47,6 +59,10 @@ class NeosrOptions(OptionFile):
     compile: bool = False
     manual_seed: Count = 1024
     num_gpu: Count | Literal["auto"] = "auto"
+    auto_resume: bool = False
+    dist_params: Table | None = None
+    find_unused_parameters: bool = False
+    print_network: bool = False
     datasets: dict[str, Table]
     degradations: Table = pydantic.Field(default={})
     val: tables.Validation = tables.Validation()
@@ -55,6 +71,17 @@ class NeosrOptions(OptionFile):
     network_d: Table | None = None
     train: tables.Training | None = None
     logger: tables.Logger = tables.Logger()
+
+    @classmethod
+    def other_kind(cls, values: Mapping[str, Any]) -> str | None:
+        """neosr descends from BasicSR, whose types are classes such as SRModel."""
+        kind = str(values.get("model_type"))
+        if "network_g" in values and (kind == "default" or kind.endswith("Model")):
+            return (
+                f"for BasicSR or an early neosr ('model_type' is {kind}), which jaxtrain does not "
+                "read, so move its values into one of neosr's TOML templates"
+            )
+        return None
 
     def to_settings(self) -> dict[str, Any]:
         if self.bfloat16 and not self.use_amp:
@@ -76,8 +103,10 @@ class NeosrOptions(OptionFile):
         }  # fmt: skip
 
     def notes(self) -> Iterator[str]:
-        given = flatten(self.model_dump(exclude_unset=True))
+        given = {*flatten(self.model_dump(exclude_unset=True)), *self.model_fields_set}
         yield from without_effect(_WITHOUT_MEANING, (k for k in _WITHOUT_MEANING if k in given))
+        loading = (key for key in _LOADING if any(key in t for t in self.datasets.values()))
+        yield from without_effect(_LOADING, loading)
         if "train" in self.datasets and self._training_set().accumulate > 1:
             yield "keys that count batches, such as 'eco_init', are divided by 'accumulate'."
         if state := self.path.resume_state:
@@ -104,7 +133,7 @@ class NeosrOptions(OptionFile):
 
     def _pixels(self) -> Table:
         """neosr sets these for each data set, and here they hold for all."""
-        sets: dict[str, tables.Pixels] = dict(self._validation_sets())
+        sets: dict[str, tables.DataSet] = dict(self._validation_sets())
         if "train" in self.datasets:
             sets["train"] = self._training_set()
         for name, table in sets.items():
@@ -144,11 +173,13 @@ class NeosrOptions(OptionFile):
             raise UsageError("'datasets.train.dataroot_lq' lacks a value, which paired data need.")
         periodic = all(table.save_img for table in self._validation_sets().values())
         batch_size = data.batch_size * data.accumulate
+        # A file that counts its GPUs has the same batch on any machine.
+        gpus = None if self.num_gpu == "auto" else max(self.num_gpu, 1)
         workers = {"threads": n} if isinstance(n := data.num_worker_per_gpu, int) and n else {}
         return self._objective(train, data.accumulate) | self._logging() | {
             "out_dir": self.path.experiments_root,
-            "batch_size": batch_size,
-            "device_batch_size": batch_size,
+            "batch_size": batch_size * (gpus or 1),
+            "device_batch_size": None if gpus else batch_size,
             "accum_steps": data.accumulate,
             "loss_scale": 32.0,
             "ema_decay": max(train.ema, 0),
@@ -157,7 +188,8 @@ class NeosrOptions(OptionFile):
                 "source": data.dataroot_gt,
                 "lq_source": data.dataroot_lq if data.type == "paired" else None,
                 "epoch_repeats": data.dataset_enlarge_ratio,
-                **data.model_dump(include={"meta_info", "patch_size"}),
+                "meta_info": data.listing,
+                "patch_size": data.patch_size,
                 "hflip": 0.5 * data.use_hflip,
                 "rotate": data.use_rot,
             },
@@ -172,7 +204,7 @@ class NeosrOptions(OptionFile):
         )
         known = [*DegradationSettings.model_fields, *tables.TrainingSet.model_fields]
         if key := next((key for key in inline if key not in known), None):
-            raise UsageError(f"Unknown key 'datasets.train.{key}'. {suggest(key, known)}")
+            raise UsageError(f"Unknown key 'datasets.train.{key}'. {suggest_key(key, known)}")
         DegradationSettings.parse(inline | own, "degradations.")
         return inline | own | {"enabled": data.type == "otf"}
 
@@ -226,6 +258,11 @@ class NeosrOptions(OptionFile):
 
     def _weights(self) -> Table:
         path = self.path
+        if path.resume_state and path.ignore_resume_networks:
+            raise UsageError(
+                "'path.ignore_resume_networks' cannot be followed, since a run resumes whole. "
+                "Remove it, or replace 'resume_state' by 'pretrain_network_g' and '_d'."
+            )
         takes_d = self.network_d and not path.resume_state
         return {
             "init_from": path.resume_state or path.pretrain_network_g,
@@ -267,7 +304,8 @@ def _network(key: str, table: Table) -> Table:
 
 def _loss(key: str, table: Any) -> tuple[str, Table]:
     if not (key.endswith("_opt") and isinstance(table, dict)):
-        raise UsageError(f"Unknown key 'train.{key}'. {suggest(key, tables.Training.model_fields)}")
+        hint = suggest_key(key, tables.Training.model_fields)
+        raise UsageError(f"Unknown key 'train.{key}'. {hint}")
     return neosr_losses.from_neosr(key.removesuffix("_opt"), table)
 
 
@@ -276,4 +314,4 @@ def _val_set(key: str, table: tables.ValidationSet) -> Table:
     if lacking := [root for root in needed if not getattr(table, root)]:
         raise UsageError(f"'datasets.{key}.{lacking[0]}' lacks a value. Give a folder.")
     gt = table.dataroot_gt if table.type == "paired" else None
-    return {"name": table.name, "gt": gt, "lq": table.dataroot_lq}
+    return {"name": table.name, "gt": gt, "lq": table.dataroot_lq, "meta_info": table.listing}

@@ -1,6 +1,6 @@
 """The tables of neosr's TOML files, with its keys and defaults."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 import pydantic
 
@@ -9,14 +9,34 @@ from jaxtrain.schema import Count, NonNegative, Options, Size
 Table = dict[str, Any]
 
 
-class Pixels(Options):
+class DataSet(Options):
     color: Literal["y", "rgb"] | None = None
     mean: list[float] | None = None
     std: list[float] | None = None
     filename_tmpl: str | None = None
+    meta_info: str | None = None
+    meta_info_file: str | None = None
+
+    num_worker_per_gpu: Count | Literal["auto"] = 4
+    pin_memory: bool = True
+    persistent_workers: bool = True
+    prefetch_mode: str | None = None
+    num_prefetch_queue: Count = 1
+    io_backend: Table | None = None
+
+    @pydantic.model_validator(mode="after")
+    def _check_lists(self) -> Self:
+        if self.meta_info and self.meta_info_file not in (None, "", self.meta_info):
+            raise ValueError("'meta_info' and 'meta_info_file' name different files. Keep one.")
+        return self
+
+    @property
+    def listing(self) -> str | None:
+        """The file that lists the images to use. Its key has two names."""
+        return self.meta_info or self.meta_info_file or None
 
 
-class TrainingSet(Pixels):
+class TrainingSet(DataSet):
     """Its other keys are those of `degradations`, which neosr merges into this table."""
 
     model_config = pydantic.ConfigDict(extra="allow")
@@ -25,19 +45,17 @@ class TrainingSet(Pixels):
     type: Literal["paired", "otf"]
     dataroot_gt: str
     dataroot_lq: str | None = None
-    meta_info: str | None = None
     patch_size: Size
     batch_size: Size
-    accumulate: Size = 1
+    accumulate: Annotated[Count, pydantic.AfterValidator(lambda count: count or 1)] = 1
     dataset_enlarge_ratio: Size = 1
     use_hflip: bool = True
     use_rot: bool = True
     augmentation: list[str] | None = None
     aug_prob: list[NonNegative] | None = None
-    num_worker_per_gpu: Count | Literal["auto"] = 4
 
 
-class ValidationSet(Pixels):
+class ValidationSet(DataSet):
     name: str
     type: Literal["paired", "single"]
     dataroot_gt: str | None = None
@@ -71,6 +89,7 @@ class Paths(Options):
     strict_load_d: bool = True
     resume_state: str | None = None
     ignore_resume_networks: list[str] | None = None
+    print_network: bool = False
     experiments_root: str = "experiments"
     results_root: str = "experiments/results"
 
@@ -85,6 +104,7 @@ class Training(Options):
     clamp: bool = True
     warmup_iter: int = -1
     match_lq_colors: bool = False
+    match_lq: bool = False
     wavelet_guided: bool = False
     wavelet_init: int = 0
     sam: Literal["fsam", "FSAM"] | None = None

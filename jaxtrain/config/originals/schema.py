@@ -17,13 +17,19 @@ class OptionFile(Options, abc.ABC):
     model_config = pydantic.ConfigDict(coerce_numbers_to_str=True)
 
     task: ClassVar[str]
-    repeats_keys: ClassVar[bool] = False
-    """Whether the original's files set a key again on purpose, for the last value to win."""
 
     @classmethod
     def load(cls, path: Path) -> dict[str, Any]:
         """The file's values, as the original would read them."""
-        return parse(path, repeats=cls.repeats_keys)
+        return parse(path)
+
+    @classmethod
+    def other_kind(cls, values: Mapping[str, Any]) -> str | None:
+        """What the file is, and the remedy, if it belongs to a trainer with similar keys."""
+        return None
+
+    def check_overrides(self, overrides: Mapping[str, Any]) -> None:
+        """Refuses a file that lacks something which no override in our keys supplies."""
 
     @abc.abstractmethod
     def to_settings(self) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """The YAML files of visual-semantic subspaces, which Hydra reads there."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -85,6 +85,11 @@ class _Loader(Options):
     num_workers: Count = 4
     persistent_workers: bool = True
 
+    @pydantic.field_validator("dataset")
+    @classmethod
+    def _in_any_case(cls, name: str | None) -> str | None:
+        return name.upper() if name and name.upper() in presets.DATASETS else name
+
 
 class _Train(_Loader):
     max_epochs: Size = 1000
@@ -144,6 +149,13 @@ class SubspacesOptions(OptionFile):
 
         return {key: resolve(key, value) for key, value in values.items()}
 
+    def check_overrides(self, overrides: Mapping[str, Any]) -> None:
+        if not (self.train.dataset or "data.source" in overrides):
+            raise UsageError(
+                f"'train.dataset' is empty. Set it to one of {', '.join(_FOLDERS)}, or give data "
+                "of your own with --config.data.source."
+            )
+
     def to_settings(self) -> dict[str, Any]:
         train, model = self.train, self.model
         name, weights = self._backbone()
@@ -177,8 +189,6 @@ class SubspacesOptions(OptionFile):
         yield from without_effect(_WITHOUT_MEANING, (k for k in _WITHOUT_MEANING if k in given))
         if self.train.dataset:
             yield f"the default of 'data.source' is '{self._data()['source']}'."
-        else:
-            yield "'train.dataset' is empty, so the data are those of 'data.source', or the digits."
 
     def _backbone(self) -> tuple[str, str | None]:
         name = self.model.backbone

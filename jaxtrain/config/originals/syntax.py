@@ -1,37 +1,180 @@
 """From an option file's bytes to its keys and values."""
 
-import codecs
 import json
 import re
 import tomllib
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import webencodings
 import yaml
 
 from jaxtrain.errors import UsageError
 
-_MOST_BYTES, _MOST_VALUES, _MOST_LEVELS = 2**20, 100_000, 32
+YAML_SUFFIXES = (".yaml", ".yml")
+SUFFIXES = (*YAML_SUFFIXES, ".toml", ".json")
+
+MOST_LEVELS = 32
+_MOST_BYTES, _MOST_VALUES, _MOST_FILES = 2**20, 100_000, 100
+
+# For the parsers' messages that do not say what people usually did.
+_REMEDIES = {
+    "character '\\t'": "Indent with spaces.",
+    "character #x0000": "Save it as UTF-8.",
+    "expected ':'": "Look above for a key that lacks its colon, or the space after that.",
+    **dict.fromkeys(
+        ("Unescaped '\\'", "Invalid hex value", "unknown escape", "expected escape"),
+        "Put a path with backslashes in single quotes.",
+    ),
+}
+
+
+def parse(path: Path, *, repeats: bool = False) -> dict[str, Any]:
+    """With `repeats`, a key may be set again, and its last value counts."""
+    return Reader(repeats=repeats).parse(path)
+
+
+def is_yaml(path: Path) -> bool:
+    return path.suffix.lower() in YAML_SUFFIXES
+
+
+class Reader:
+    """Reads an option file and the files that it includes. The limits hold for all together."""
+
+    def __init__(self, *, repeats: bool = False) -> None:
+        self.repeats = repeats
+        self.texts: dict[Path, str] = {}
+        self._files = self._bytes = self._values = 0
+        self._open: list[Path] = []
+
+    def parse(self, path: Path) -> dict[str, Any]:
+        with _blaming(path):
+            text = self._read(path)
+            if not text.strip():
+                values = None
+            elif path.suffix.lower() == ".toml":
+                values = tomllib.loads(text)
+            elif path.suffix.lower() == ".json":
+                values = json.loads(text, object_pairs_hook=dict if self.repeats else _once_each)
+            else:
+                values = _Loader(text, path, self).get_single_data()
+            self._values += _count_values(values, _MOST_VALUES - self._values)
+        if not isinstance(values, dict) or not values:
+            raise UsageError(f"'{path}' holds no options. Write one a line, as in 'epochs: 50'.")
+        return values
+
+    @contextmanager
+    def following(self, key: str, path: Path, other: Path) -> Iterator[None]:
+        """Surrounds the reading of `other`, which `key` names in `path`."""
+        problem = f"In '{path}': '{key}'"
+        if not is_yaml(other):
+            raise UsageError(f"{problem} names '{other}'. Name a .yaml or .yml file.")
+        if not other.is_file():
+            raise UsageError(
+                f"{problem} names '{other}', which does not exist. Copy it there, or remove "
+                "that entry."
+            )
+        if any(map(other.samefile, [*self._open, path])):
+            raise UsageError(f"{problem} leads back to '{other}'. Remove it.")
+        self._open.append(path)
+        try:
+            yield
+        finally:
+            self._open.pop()
+
+    def include(self, path: Path, name: str) -> yaml.Node | None:
+        """What `!include NAME` stands for in `path`."""
+        other = path.parent / name
+        with self.following("!include", path, other), _blaming(other):
+            return _Loader(self._read(other), other, self).get_single_node()
+
+    def _read(self, path: Path) -> str:
+        with path.open("rb") as file:
+            content = file.read(_MOST_BYTES + 1)
+        self._files, self._bytes = self._files + 1, self._bytes + len(content)
+        if self._files > _MOST_FILES:
+            raise ValueError(f"the config draws on over {_MOST_FILES} files, repeats included")
+        if self._bytes > _MOST_BYTES:
+            whole = "it" if self._files == 1 else "the config, with all that it includes,"
+            raise ValueError(f"{whole} is larger than 1 MiB")
+        self.texts[path], _ = webencodings.decode(content, "utf-8", errors="strict")
+        return self.texts[path]
+
+
+@contextmanager
+def _blaming(path: Path) -> Iterator[None]:
+    """Turns whatever goes wrong in reading into a message that names the file."""
+    try:
+        yield
+    except UsageError:  # it names an included file
+        raise
+    except OSError as error:
+        raise UsageError(f"Cannot read '{path}': {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise UsageError(f"Cannot read '{path}': it is not UTF-8. Save it as UTF-8.") from None
+    except yaml.MarkedYAMLError as error:
+        mark = error.problem_mark
+        place = f"'{mark.name}': line {mark.line + 1}" if mark else f"'{path}'"
+        raise UsageError(f"Cannot read {place}: {_remedied(str(error.problem))}") from None
+    except json.JSONDecodeError as error:
+        raise UsageError(
+            f"Cannot read '{path}': {error}. Correct the file. JSON has no comments, and no comma "
+            "after a last entry."
+        ) from None
+    except (ValueError, RecursionError, yaml.YAMLError) as error:
+        cause = str(error).partition("\n")[0]
+        raise UsageError(f"Cannot read '{path}': {_remedied(cause)}") from None
+
+
+def _remedied(cause: str) -> str:
+    remedy = next((remedy for sign, remedy in _REMEDIES.items() if sign in cause), None)
+    return f"{cause}. {remedy or 'Correct the file.'}"
 
 
 class _Loader(yaml.SafeLoader):
-    def construct_document(self, node: yaml.Node) -> Any:
-        _check_size(node)  # before merge keys copy what their aliases stand for
-        return super().construct_document(node)
+    def __init__(self, text: str, path: Path, reader: Reader) -> None:
+        super().__init__(text.replace(":\N{NO-BREAK SPACE}", ": "))  # from a web page
+        self.name, self._path, self._reader = str(path), path, reader
 
+    def compose_scalar_node(self, anchor: Any) -> Any:
+        """An included file becomes nodes of this one, so that `<<` and the limits apply to it."""
+        node = super().compose_scalar_node(anchor)
+        if node.tag != "!include":
+            return node
+        empty = yaml.MappingNode("tag:yaml.org,2002:map", [])
+        included = self._reader.include(self._path, node.value) or empty
+        if anchor:
+            self.anchors[anchor] = included
+        return included
 
-class _StrictLoader(_Loader):
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
         """PyYAML lets the last of two equal keys win, in silence."""
-        seen = set()
+        node, seen = super().compose_mapping_node(anchor), set()
         for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode):
+            if isinstance(key, yaml.ScalarNode) and not self._reader.repeats:
                 if key.value in seen:
                     problem = f"'{key.value}' is set a second time"
                     raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
                 seen.add(key.value)
-        return super().construct_mapping(node, deep)
+        return node
+
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        try:
+            return super().construct_object(node, deep)
+        except LookupError:  # how PyYAML fails on `!!bool maybe`
+            problem = f"{node.value!r} is no {node.tag.rpartition(':')[2]}"
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark) from None
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        """Keys are text, as in the other formats."""
+        return {str(key): value for key, value in super().construct_mapping(node, deep).items()}
+
+    def construct_document(self, node: yaml.Node) -> Any:
+        _count_values(node, _MOST_VALUES)  # before merge keys copy what their aliases stand for
+        return super().construct_document(node)
 
 
 # YAML 1.1 reads 1e-3 as text, and a run named 2024-05-01 as a date.
@@ -41,64 +184,27 @@ _Loader.add_implicit_resolver(
 _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
 
 
-def _parse_yaml(text: str, repeats: bool) -> Any:
-    try:
-        text = text.replace(":\N{NO-BREAK SPACE}", ": ")  # from a web page
-        return yaml.load(text, _Loader if repeats else _StrictLoader)
-    except yaml.MarkedYAMLError as error:
-        line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
-        raise ValueError(f"{line}{error.problem}") from None
-    except yaml.YAMLError as error:
-        raise ValueError(str(error).partition("\n")[0]) from None
+def _once_each(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if twice := [key for key, count in Counter(key for key, _ in pairs).items() if count > 1]:
+        raise ValueError(f"'{twice[0]}' is set a second time")
+    return dict(pairs)
 
 
-def _parse_json(text: str, repeats: bool) -> Any:
-    def once_each(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        keys = [key for key, _ in pairs]
-        if twice := [key for key in keys if keys.count(key) > 1]:
-            raise ValueError(f"'{twice[0]}' is set a second time")
-        return dict(pairs)
-
-    return json.loads(text, object_pairs_hook=dict if repeats else once_each)
-
-
-PARSERS: dict[str, Callable[[str, bool], Any]] = {
-    ".yaml": _parse_yaml,
-    ".yml": _parse_yaml,
-    ".toml": lambda text, _: tomllib.loads(text),
-    ".json": _parse_json,
-}
-
-
-def parse(path: Path, *, repeats: bool = False) -> dict[str, Any]:
-    """With `repeats`, a key may be set again, and its last value counts."""
-    try:
-        with path.open("rb") as file:
-            if len(content := file.read(_MOST_BYTES + 1)) > _MOST_BYTES:
-                raise ValueError("it is larger than 1 MiB")
-        values = PARSERS.get(path.suffix.lower(), _parse_yaml)(_decode(content), repeats)
-        _check_size(values)
-    except OSError as error:
-        raise UsageError(f"Cannot read '{path}': {error.strerror}.") from None
-    except (ValueError, RecursionError) as error:
-        raise UsageError(f"Cannot read '{path}': {error}. Correct the file.") from None
-    if not isinstance(values, dict) or not values:
-        raise UsageError(f"'{path}' holds no options. Write one a line, as in 'epochs: 50'.")
-    return {str(key): value for key, value in values.items()}
-
-
-def _check_size(root: Any) -> None:
+def _count_values(root: Any, most: int) -> int:
     """Of values or of YAML's nodes. An alias counts in full wherever it is used."""
     level, count = [root], 0
-    for _ in range(_MOST_LEVELS):
+    for _ in range(MOST_LEVELS):
         below: list[Any] = []
         for item in level:
             below += _children(item)
-            if count + len(below) > _MOST_VALUES:
-                raise ValueError(f"it has over {_MOST_VALUES:,} values, aliases included")
+            if count + len(below) > most:
+                raise ValueError(
+                    f"the config has over {_MOST_VALUES:,} values, with its aliases and includes"
+                )
         level, count = below, count + len(below)
     if level:
-        raise ValueError(f"it is nested over {_MOST_LEVELS} levels deep")
+        raise ValueError(f"it is nested over {MOST_LEVELS} levels deep")
+    return count
 
 
 def _children(item: Any) -> list[Any]:
@@ -107,12 +213,3 @@ def _children(item: Any) -> list[Any]:
     if isinstance(item, yaml.SequenceNode):
         return item.value
     return list(item.values()) if isinstance(item, dict) else item if isinstance(item, list) else []
-
-
-def _decode(data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16")
-    try:
-        return data.decode("utf-8-sig")
-    except UnicodeDecodeError:  # what Windows editors wrote for years
-        return data.decode("cp1252")

@@ -1,6 +1,7 @@
 """TopoMoE's job files, and the `args.yaml` that it leaves in each run's folder."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, get_args
 
@@ -42,10 +43,14 @@ _WITHOUT_MEANING = {
     "prefetch": "see 'data.prefetch'",
     "in_memory": "see 'data.cache_gib'",
     "download": "the source decides",
-    "train_num_samples": "the examples are counted",
-    "val_num_samples": "the examples are counted",
+    "train_num_samples": "timm applies it to streams alone",
+    "val_num_samples": "timm applies it to streams alone",
     "overwrite": "pass --overwrite",
 }
+
+# The repository's earlier trainer shares most keys, but has other models.
+_EARLIER_MODEL = re.compile(r"(vision|columnformer|quadformer)_\w+")
+_EARLIER_KEYS = {"attn_mode", "mlp_mode", "norm_mode", "tv_lambd"}
 
 # None leaves an option to the model's name, and the model checks the value.
 _ModelOptions: Any = pydantic.create_model(
@@ -68,6 +73,8 @@ class TopoMoEJob(_ModelOptions):
     data_dir: str | None = None
     train_split: str = "train"
     val_split: str = "validation"
+    train_num_samples: Count | None = None
+    val_num_samples: Count | None = None
     epoch_repeats: Count = 0
     scale: tuple[Positive, Positive] = (0.5, 1.0)
     ratio: tuple[Positive, Positive] = (3 / 4, 4 / 3)
@@ -109,15 +116,25 @@ class TopoMoEJob(_ModelOptions):
     prefetch: bool = True
     in_memory: bool = False
     download: bool = True
-    train_num_samples: int | None = None
-    val_num_samples: int | None = None
     overwrite: bool = False
+
+    @classmethod
+    def other_kind(cls, values: Mapping[str, Any]) -> str | None:
+        if _EARLIER_KEYS & values.keys() or _EARLIER_MODEL.fullmatch(str(values.get("model"))):
+            return (
+                "a job for the older columnformers.train, whose models jaxtrain lacks, so give "
+                "one for topomoe.train"
+            )
+        return None
 
     def to_settings(self) -> dict[str, Any]:
         top, data, optimizer = (
             {key: getattr(self, key) for key in keys} for keys in _SAME_NAME.values()
         )
         options = {key: getattr(self, key) for key in TopoMoEOptions.model_fields}
+        if self._is_stream():
+            data["train_samples"] = self.train_num_samples or None
+            data["val_samples"] = self.val_num_samples or None
         per_device = self.batch_size * self.grad_accum_steps
         settings = top | {
             "model": {"name": self.model} | {k: v for k, v in options.items() if v is not None},
@@ -144,6 +161,8 @@ class TopoMoEJob(_ModelOptions):
 
     def notes(self) -> Iterator[str]:
         given = [key for key in _WITHOUT_MEANING if key in self.model_fields_set]
+        if self._is_stream():
+            given = [key for key in given if not key.endswith("_num_samples")]
         yield from without_effect(_WITHOUT_MEANING, given)
         if self.data_dir and self._source() != self.data_dir:
             yield f"data_dir has no effect here: '{self.dataset}' is read from its library's cache."
@@ -152,6 +171,10 @@ class TopoMoEJob(_ModelOptions):
                 yield f"{key} chooses by name only. The options in '{file}' have no effect here."
         if self.checkpoint and not self.restart:
             yield weights_alone("checkpoint", self.checkpoint)
+
+    def _is_stream(self) -> bool:
+        """The length of a stream's epoch, and so of the schedule, is what the job says."""
+        return self.dataset.startswith(("hfids/", "tfds/"))
 
     def _source(self) -> str:
         """From the name of a data set in timm."""

@@ -126,7 +126,7 @@ class PairedData:
         )
         roots = find_roots(gt, lq, self.scale)
         split = next(iter(roots)) if len(roots) == 1 else choose_split("val", roots, gt or lq)
-        return self._list(roots[split])
+        return self._list(roots[split], entry.meta_info)
 
     def _select(self, split: str, *, degraded: bool = False) -> Listing:
         """A split of the source, which is held out of the training images if it has no other."""

@@ -31,8 +31,14 @@ class ValSet(Options):
     name: str
     gt: str | None = None
     lq: str | None = None
+    meta_info: str | None = None
 
-    _locate = pydantic.field_validator("gt", "lq")(_located)
+    _locate = pydantic.field_validator("gt", "lq", "meta_info")(_located)
+
+    @pydantic.model_serializer(mode="wrap")
+    def _dump(self, dump: pydantic.SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """A set is hashed whole into a run's name, and a key at its default must not change it."""
+        return {key: value for key, value in dump(self).items() if value or key != "meta_info"}
 
     @pydantic.model_validator(mode="before")
     @classmethod
