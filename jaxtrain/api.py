@@ -13,7 +13,7 @@ from jaxtrain.backends.cuda import driver
 from jaxtrain.backends.cuda.targets import Target
 from jaxtrain.cluster import job, launch, preemption
 from jaxtrain.cluster.failure import FailureWatch
-from jaxtrain.errors import UsageError
+from jaxtrain.errors import UsageError, reporting_a_full_disk
 from jaxtrain.experiments.conduct import Experiment
 from jaxtrain.experiments.hooks import users_callbacks
 from jaxtrain.settings import with_global_batch
@@ -64,6 +64,7 @@ def train(
     return train_in_job(config, workdir, dry_run, callbacks, target=target, hlo=hlo, **use)
 
 
+@reporting_a_full_disk()
 def train_in_job(
     config: ConfigDict | Mapping[str, Any],
     workdir: str | Path | None,

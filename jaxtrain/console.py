@@ -4,7 +4,7 @@ import logging
 import sys
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from logging.handlers import MemoryHandler
 from pathlib import Path
 
@@ -26,6 +26,13 @@ class _Screen(logging.Handler):
             print(label + record.getMessage(), file=sys.stderr, flush=True)
 
 
+class _LogFile(logging.FileHandler):
+    def handleError(self, record: logging.LogRecord) -> None:  # noqa: N802
+        """A full disk is reported once, by the next write of results, and not for each line."""
+        if not isinstance(sys.exception(), OSError):
+            super().handleError(record)
+
+
 _screen = _Screen()
 log.addHandler(_screen)
 log.setLevel(logging.DEBUG)
@@ -40,7 +47,7 @@ def show_only_problems() -> None:
 @contextmanager
 def logging_to(path: Path) -> Iterator[Callable[[], None]]:
     """Gives `open_file()`. Until that is called, lines are held back and nothing is written."""
-    file = logging.FileHandler(path, encoding="utf-8", delay=True, errors="backslashreplace")
+    file = _LogFile(path, encoding="utf-8", delay=True, errors="backslashreplace")
     file.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
     held = MemoryHandler(capacity=1)  # without a target it keeps every record
 
@@ -59,7 +66,8 @@ def logging_to(path: Path) -> Iterator[Callable[[], None]]:
     finally:
         log.removeHandler(held)
         held.close()
-        file.close()
+        with suppress(OSError):
+            file.close()
 
 
 @contextmanager

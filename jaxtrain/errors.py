@@ -1,7 +1,9 @@
 """The failures that end a command with a message instead of a traceback."""
 
 import difflib
-from collections.abc import Iterable
+import errno
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 
 class ReportedError(Exception):
@@ -23,7 +25,7 @@ class DivergedError(ReportedError, FloatingPointError):
 
 
 class SaveError(ReportedError):
-    """A checkpoint could not be written. The earlier ones are intact."""
+    """A checkpoint could not be written, or the disk is full. Earlier checkpoints are intact."""
 
     exit_status = 4
 
@@ -32,6 +34,20 @@ class StoppedError(ReportedError):
     """A signal asked for a stop, and the run was saved."""
 
     exit_status = 75  # EX_TEMPFAIL: try again
+
+
+@contextmanager
+def reporting_a_full_disk() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        place = f" while writing '{error.filename}'" if error.filename else ""
+        raise SaveError(
+            f"The disk is full{place}: {error.strerror}. Free some space, and repeat the command. "
+            "A run resumes from its last checkpoint."
+        ) from error
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

@@ -19,7 +19,8 @@ _ADDED: dict[str, Any] = {
 }
 """Each key that was added since format 1, with its value in a run that lacks it."""
 
-_FORMER_DEFAULTS: dict[str, Any] = {"fold_kind": "contiguous"}
+_FORMER = _ADDED | {"fold_kind": "contiguous"}
+"""Those, and each default that has changed."""
 
 
 def upgrade(stored: Mapping[str, Any], schema: type[Options]) -> dict[str, Any]:
@@ -38,9 +39,15 @@ def kept_defaults(stored: Mapping[str, Any], settings: Options) -> dict[str, Any
     now = flatten(settings.model_dump())
     return {
         key: former
-        for key, former in (_ADDED | _FORMER_DEFAULTS).items()
+        for key, former in _FORMER.items()
         if key in now and then.get(key) == former and former != now[key] == defaults[key]
     }
+
+
+def at_former_defaults(settings: Options) -> list[str]:
+    """The keys whose value was once the default, or the only behaviour."""
+    values = flatten(settings.model_dump(mode="json"))
+    return [key for key, former in _FORMER.items() if key in values and values[key] == former]
 
 
 def with_values(config: Mapping[str, Any], values: Mapping[str, Any]) -> dict[str, Any]:

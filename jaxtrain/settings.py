@@ -5,7 +5,7 @@ A new key, or a new default, needs a line in `jaxtrain.migration`.
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, ClassVar, Literal, Self
 
 import pydantic
@@ -284,8 +284,8 @@ class Settings(Options):
         idle = self.operational_keys() | (set() if self.steps is None else {"epochs"})
         return {key: value for key, value in flatten(self.to_json()).items() if key not in idle}
 
-    def digest(self) -> str:
+    def digest(self, ignore: Collection[str] = ()) -> str:
         """A short hash of what affects results. Defaults stay out, so a new key changes none."""
-        changed = flatten(self.model_dump(mode="json", exclude_defaults=True))
+        changed = flatten(self.model_dump(mode="json", exclude_defaults=True)).keys() - set(ignore)
         values = {key: value for key, value in self.decisive().items() if key in changed}
         return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:8]

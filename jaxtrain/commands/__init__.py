@@ -13,7 +13,14 @@ from collections.abc import Sequence
 from jaxtrain import __version__
 from jaxtrain.backends.cuda import driver
 from jaxtrain.commands.arguments import Parser, read_overrides
-from jaxtrain.errors import ReportedError, StoppedError, UsageError, headline, is_out_of_memory
+from jaxtrain.errors import (
+    ReportedError,
+    StoppedError,
+    UsageError,
+    headline,
+    is_out_of_memory,
+    reporting_a_full_disk,
+)
 
 _INTERRUPTED = 130
 _MODULES = {
@@ -49,7 +56,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     try:
         arguments = parse(sys.argv[1:] if argv is None else argv)
         driver.skip_idle_plugin()
-        arguments.run(arguments)
+        with reporting_a_full_disk():
+            arguments.run(arguments)
     except ReportedError as error:
         print(error if isinstance(error, StoppedError) else f"error: {error}", file=sys.stderr)
         sys.exit(error.exit_status)

@@ -2,8 +2,10 @@
 
 import ast
 import copy
+import os
 import types
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, Literal, Union, get_args, get_origin
 
 from jaxtrain.errors import UsageError
@@ -35,11 +37,19 @@ def apply_overrides(recipe: dict[str, Any], overrides: Mapping[str, Any]) -> dic
         for name in groups:
             group = group.setdefault(name, {})
         group[last] = _read(value, annotations.get(key)) if isinstance(value, str) else value
+        if key == "data.source":
+            group[last] = prefer_folder(group[last])
         if key == "epochs" and group[last] is not None:
             values["steps"] = None  # which would otherwise win
         if key == "batch_size":
             values["device_batch_size"] = None  # likewise
     return values
+
+
+def prefer_folder(source: Any) -> Any:
+    """Whoever names `photos` beside a folder of that name means it, and not the built-in data."""
+    is_folder = isinstance(source, str) and source.isalpha() and os.path.isdir(source)  # noqa: PTH112
+    return f"./{source}" if is_folder and not Path(source, "config.json").exists() else source
 
 
 def network_groups(schema: type[Options]) -> list[str]:

@@ -11,7 +11,7 @@ from ml_collections import ConfigDict
 from jaxtrain import migration, trust
 from jaxtrain.config import originals
 from jaxtrain.config.originals.syntax import parse
-from jaxtrain.config.overrides import apply_overrides, network_groups
+from jaxtrain.config.overrides import apply_overrides, network_groups, prefer_folder
 from jaxtrain.config.pretrained import follow_pretrained
 from jaxtrain.errors import ReportedError, UsageError, suggest
 from jaxtrain.schema import defaults_of, merge
@@ -60,10 +60,13 @@ def load_config(
         raise UsageError(f"'{path}' has no variants. Leave out ':{variant}'.")
     else:
         if is_stored := _belongs_to_a_run(path):
-            trust.check(parse(path, repeats=True), path, trust_code=trust_code)
+            _check_stored(path, trust_code)
         given, overrides = originals.read(path, overrides)
+        _refuse_dots(given, path)
         if is_stored:
             given = migration.upgrade(given, find_task(given["task"]).Settings)
+        elif isinstance(data := given.get("data"), dict) and "source" in data:
+            data["source"] = prefer_folder(data["source"])
         values = merge(default_config(given["task"]).to_dict(), given)
     values["name"] = values.get("name") or path.stem
     return to_config(apply_overrides(follow_pretrained(values, overrides, given), overrides))
@@ -73,6 +76,26 @@ def _belongs_to_a_run(path: Path) -> bool:
     """Any other file is one that the user chose, as a recipe is."""
     marks = "checkpoints", "metrics.jsonl", "summary.json", "train.log", "fold-1", "bag-1"
     return path.name == "config.json" and any(path.with_name(mark).exists() for mark in marks)
+
+
+def _check_stored(path: Path, trust_code: bool) -> None:
+    values = parse(path, repeats=True)
+    if "task" not in values:  # read as an original's file, it could draw on other files
+        raise UsageError(
+            f"'{path}' lies in a run's folder, but has no 'task'. Restore the run's own file, or "
+            "give this one another name."
+        )
+    trust.check(values, path, trust_code=trust_code)
+
+
+def _refuse_dots(values: Mapping[str, Any], path: Path) -> None:
+    """People copy keys from the command line, and a `ConfigDict` cannot hold those."""
+    for key, value in values.items():
+        if "." in key:
+            group, _, rest = key.partition(".")
+            raise UsageError(f"In '{path}': the key '{key}' has a dot. Nest '{rest}' in '{group}'.")
+        if isinstance(value, Mapping):
+            _refuse_dots(value, path)
 
 
 def _locate(path: Path) -> Path:

@@ -25,7 +25,7 @@ def read_text(path: Path, encoding: str | None = None) -> str:
     except UnicodeError:
         text = None
     # DOS programs end a file with Ctrl-Z, and a crash may leave zeros at its end.
-    if text is None or "\0" in (text := text.rstrip("\x1a\0")):
+    if text is None or "\0" in (text := text.rstrip("\x1a\0"))[:4]:  # as in UTF-16 and UTF-32
         raise EncodingError(
             f"'{path}' is not text in {encoding or 'UTF-8'}. Save it as UTF-8, or name its "
             "encoding in 'data.encoding', such as cp1252."

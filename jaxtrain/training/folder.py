@@ -41,7 +41,13 @@ class RunFolder:
     @classmethod
     def default(cls, settings: Settings) -> "RunFolder":
         name = settings.name or settings.task.rpartition(":")[2].lower()
-        return cls(cls(settings.out_dir).path / f"{name}-{settings.digest()}")
+        own, earlier = (
+            cls(cls(settings.out_dir).path / f"{name}-{settings.digest(ignore)}")
+            for ignore in ((), migration.at_former_defaults(settings))
+        )
+        # The folder that the run got while those values were the defaults.
+        stored = not own.path.exists() and earlier.stored_config()
+        return earlier if stored and not _changes(stored, settings) else own
 
     def steps(self) -> list[int]:
         """The steps that have a checkpoint, in ascending order."""

@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-from jaxtrain.console import log
 from jaxtrain.data.labelled import Source
 from jaxtrain.data.settings import SourceSettings
 from jaxtrain.data.sources import (
@@ -31,8 +30,6 @@ _ADVICE = {
 def open_source(settings: SourceSettings, multi_label: bool = False) -> Source:
     name, path = settings.source, Path(settings.source)
     if name == "digits":
-        if path.exists():
-            log.warning("'digits' is the built-in data set. For the folder here, write ./digits.")
         return digits.open_source()
     if name.startswith("tfds/"):
         return tfds.open_named(name.removeprefix("tfds/"), settings)

@@ -38,8 +38,16 @@ def detect(root: Path, settings: SourceSettings) -> Source:
         refuse_repeats(listing, lines)
         # A shorter list, which would leave nothing to validate on, is cut in proportion.
         cut = _TRAINING if len(lines) > _TRAINING else len(lines) * _TRAINING // _LISTED
-        lines = {"train": lines[:cut], "val": lines[cut:], "test": lines}[split]
         labels, classes, patients = findings()
+        if split == "train":
+            lines = lines[:cut]
+        elif split == "val":
+            # The cut may fall among the images of one patient.
+            trained = {patients.get(name) for _, name in lines[:cut]} - {None}
+            is_apart = not (settings.allow_overlap or settings.group_column == "-")
+            lines = [
+                row for row in lines[cut:] if not (is_apart and patients.get(row[1]) in trained)
+            ]
         data = gather(listing, lines, labels, classes, files, settings)
         if not patients or settings.group_column == "-":
             return data
