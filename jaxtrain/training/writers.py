@@ -4,6 +4,7 @@ import json
 import os
 import secrets
 import sys
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -64,25 +65,32 @@ class JsonLines(Writer):
 
 
 class TensorBoard(Writer):
-    def __init__(self, folder: Path, step: int) -> None:
-        from tensorboardX import SummaryWriter
+    """Not through `SummaryWriter`, whose thread dies on a full disk and then blocks the run."""
 
+    def __init__(self, folder: Path, step: int) -> None:
+        from tensorboardX import summary
+        from tensorboardX.event_file_writer import EventsWriter
+        from tensorboardX.proto.event_pb2 import Event, SessionLog
+
+        folder.mkdir(exist_ok=True)
         # The suffix keeps two starts within one second from sharing a file.
-        suffix = f".{secrets.token_hex(2)}"
-        purge = step + 1 if step else 0  # a fresh start may validate step 0 again
-        # `flush` misses the events still in its queue. By default they would wait two minutes.
-        self._writer = SummaryWriter(
-            str(folder), purge_step=purge, filename_suffix=suffix, flush_secs=5
-        )
+        self._writer = EventsWriter(str(folder / "events"), f".{secrets.token_hex(2)}")
+        self._summary, self._event = summary, Event
+        # This hides the later events of earlier starts. A fresh one may validate step 0 again.
+        self._write(step + 1 if step else 0, session_log=SessionLog(status=SessionLog.START))
 
     def row(self, row: Row) -> None:
         for tag, value in _tagged(row).items():
-            self._writer.add_scalar(tag, value, row["step"])
+            self._write(row["step"], summary=self._summary.scalar(tag, value))
+        self.flush()
 
     def image(self, name: str, path: Path, step: int) -> None:
         with Image.open(path) as image:
             pixels = np.asarray(image.convert("RGB"))
-        self._writer.add_image(f"figures/{name}", pixels, step, dataformats="HWC")
+        self._write(step, summary=self._summary.image(f"figures/{name}", pixels, dataformats="HWC"))
+
+    def _write(self, step: int, **content: Any) -> None:
+        self._writer.write_event(self._event(wall_time=time.time(), step=step, **content))
 
     def flush(self) -> None:
         self._writer.flush()

@@ -102,7 +102,8 @@ def test_chest_xray_labels_follow_the_order_of_the_list():
     scans = task("cxr14", "cxr")
     assert scans.classes == ("Edema", "Mass", "No Finding", "Pleural_Thickening")
     train = scans.examples("train", training=True)
-    assert [len(scans.examples(s, training=False)) for s in ("train", "val", "test")] == [9, 2, 1]
+    # Of the two images after the cut, one is of a patient in training.
+    assert [len(scans.examples(s, training=False)) for s in ("train", "val", "test")] == [9, 1, 1]
     for index in range(len(train)):
         example = train.load(index, np.random.default_rng(0))
         number = example["image"][0, 0, 2]

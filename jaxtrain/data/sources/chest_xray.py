@@ -44,10 +44,9 @@ def detect(root: Path, settings: SourceSettings) -> Source:
         elif split == "val":
             # The cut may fall among the images of one patient.
             trained = {patients.get(name) for _, name in lines[:cut]} - {None}
-            is_apart = not (settings.allow_overlap or settings.group_column == "-")
-            lines = [
-                row for row in lines[cut:] if not (is_apart and patients.get(row[1]) in trained)
-            ]
+            if settings.allow_overlap or settings.group_column == "-":
+                trained = set()
+            lines = [row for row in lines[cut:] if patients.get(row[1]) not in trained]
         data = gather(listing, lines, labels, classes, files, settings)
         if not patients or settings.group_column == "-":
             return data
