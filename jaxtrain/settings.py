@@ -54,6 +54,8 @@ class FinetuneSettings(Options):
     """Sum or spread the first convolution's kernel, between colour and grey images."""
     partial: bool = False
     """Load the tensors that fit, and start the others afresh."""
+    prefix: str | None = None
+    """What stands before the model's names in a file with several copies, such as `teacher`."""
     rewind_to: str | None = None
     """A second source, whose weights replace those of `init_from`. The masks of those stay."""
     freeze: Several[str] = ()
@@ -111,6 +113,8 @@ class Settings(Options):
     """Cap the decay at (1 + t) / (10 + t), so that the average leaves the initial weights."""
     ema_start: Count = 0
     """The number of updates after each of which the average is simply set to the weights."""
+    average_statistics: bool = True
+    """The moving average and a schedule-free one have batch-norm statistics of their own."""
     prefer_ema: bool = False
     """Validate, draw and predict with the average alone, if there is one."""
     init_from: str | None = None

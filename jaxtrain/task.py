@@ -53,6 +53,8 @@ class ParamGroup:
     """From the gradient to a shift of the parameters, where the gradient is then taken again."""
     perturb_start: int = 0
     """The number of steps before the first perturbation."""
+    clip_end: int | None = None
+    """The number of steps after which `clip_norm` no longer applies."""
 
 
 @dataclass(frozen=True)

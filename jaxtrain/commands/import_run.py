@@ -19,6 +19,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--weights_only", action="store_true", help="start the optimizer and the step afresh"
     )
+    parser.add_argument(
+        "--new_discriminator",
+        action="store_true",
+        help="in super-resolution, start the discriminator afresh and continue the generator",
+    )
     parser.add_argument("--overwrite", action="store_true", help="delete the run in that folder")
 
 
@@ -36,5 +41,6 @@ def run(arguments: argparse.Namespace) -> None:
         ).to_dict(),
         arguments.workdir,
         weights_only=arguments.weights_only,
+        new_discriminator=arguments.new_discriminator,
         overwrite=arguments.overwrite,
     )

@@ -1,8 +1,10 @@
 """Fitting someone's state dict to a model: strictly, or with the changes that fine-tuning asks."""
 
 import math
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -12,13 +14,13 @@ from jaxtrain.errors import UsageError, abridge
 from jaxtrain.interop import hub_transformers
 from jaxtrain.interop.layout import Tensors
 from jaxtrain.interop.mapping import Tensor
+from jaxtrain.interop.nesting import find_prefixes, under
 from jaxtrain.interop.state_dict import Mismatch, with_derived
 from jaxtrain.layers.resize import resample_positions
 from jaxtrain.settings import FinetuneSettings
 
 _HEADS = ("head.", "fc.", "classifier.", "linear.")
 _POSITION_TABLES = ("pos_embed", "grid_embed")
-_MOST_PREFIX_TOKENS = 16
 
 
 def fit(
@@ -67,7 +69,8 @@ def complete(mapping: Sequence[Tensor], tensors: Tensors) -> Tensors:
 
 def count_outputs(mapping: Sequence[Tensor], tensors: Tensors) -> int:
     """The rows of the head in `tensors`, or 0 if they have none. The model must have one."""
-    tensors = complete(mapping, tensors)
+    prefixes = find_prefixes([tensor.name for tensor in mapping], tensors)
+    tensors = complete(mapping, under(min(prefixes, key=len, default=""), tensors))
     found = [tensors[t.name] for t in _find_head(mapping) if t.name in tensors]
     return len(found[0]) if found and found[0].ndim else 0
 
@@ -97,14 +100,18 @@ class _Fitting:
 
     def resample_positions(self) -> None:
         misshapen = self._mismatch().misshapen
-        tables = {t: sides for t, shape in misshapen.items() if (sides := _grid_sides(t, shape))}
-        for tensor, (prefix, old, new) in tables.items():
+        tables = {t: g for t, shape in misshapen.items() if (g := _grids(self.wanted, t, shape))}
+        for tensor, (old, new, kept, added) in tables.items():
             table = jnp.asarray(_widen(self.tensors[tensor.name]))
-            self.tensors[tensor.name] = np.asarray(
-                resample_positions(table, (new, new), prefix=prefix)
-            )
+            table = resample_positions(table, (new, new), prefix=kept)
+            # Zeros leave a token as it was without a position.
+            widths = [*[(0, 0)] * (table.ndim - 2), (added, 0), (0, 0)]
+            self.tensors[tensor.name] = np.pad(np.asarray(table), widths)
             if tensor.alias_of is None:
-                self.changes.append(f"Resampled {tensor.name} from {old}×{old} to {new}×{new}.")
+                self.changes.append(
+                    f"Resampled {tensor.name} from {old}×{old} to {new}×{new}."
+                    + (" The tokens before the patches got zeros." if added else "")
+                )
         if tables:
             self._renew([t for t in misshapen if not t.is_parameter], "derived for the new grid")
 
@@ -148,13 +155,10 @@ def _causes(mismatch: Mismatch, mapping: Sequence[Tensor], tensors: Tensors) -> 
     if mismatch.disagreeing:
         yield "The model ties those copies, so the file is of a model that does not, or was edited."
     if len(mismatch.missing) > len(mapping) / 2:
-        if prefix := _prefix(mapping, tensors):
-            yield f"The model seems to be the part '{prefix}' of the file. Save that part alone."
-        else:
-            yield "Most names differ, so the file is of another model. Check 'model.name'."
+        yield "Most names differ, so the file is of another model. Check 'model.name'."
         return
     head = _find_head(mapping)
-    tables = [t for t, shape in mismatch.misshapen.items() if _grid_sides(t, shape)]
+    tables = [t for t, shape in mismatch.misshapen.items() if _differs_in_rows(t, shape)]
     kernels = [t for t, shape in mismatch.misshapen.items() if _differs_in_channels(t, shape)]
     outputs = [t for t, s in mismatch.misshapen.items() if t in head and s[1:] == t.shape[1:]]
     reshaped = [
@@ -169,7 +173,18 @@ def _causes(mismatch: Mismatch, mapping: Sequence[Tensor], tensors: Tensors) -> 
             "The head is for other classes: to fine-tune, pass --config.finetune.new_head; to keep "
             "it, set 'model.num_classes'."
         )
-    if tables:
+    grids = [_grids(mapping, table, mismatch.misshapen[table]) for table in tables]
+    if not all(grids):
+        yield (
+            "The positions have other rows for tokens than the model's, or no square grid: check "
+            "'model.no_embed_class' and 'model.reg_tokens'."
+        )
+    elif any(grid and grid.added for grid in grids):
+        yield (
+            "The positions have no row for the class token: set 'model.no_embed_class' and "
+            "'model.img_size', or pass --config.finetune.resample_positions."
+        )
+    elif tables:
         yield (
             "The positions are for another image size: set 'model.img_size', or pass "
             "--config.finetune.resample_positions."
@@ -199,10 +214,9 @@ def _rename(mapping: Sequence[Tensor], tensors: Tensors) -> tuple[Tensors, str |
     """From a known naming scheme, where no name fits as it is; and a line that says so."""
     if any(tensor.name in tensors for tensor in mapping):
         return tensors, None
-    prefix = _prefix(mapping, tensors)
-    if prefix and all(name.startswith(prefix) for name in tensors):
-        stripped = {name.removeprefix(prefix): array for name, array in tensors.items()}
-        return stripped, f"Took '{prefix}' off every name."
+    prefixes = find_prefixes([tensor.name for tensor in mapping], tensors)
+    if len(prefixes) == 1:
+        return under(prefixes[0], tensors), f"Found the model under '{prefixes[0]}'."
     with suppress(LookupError, ValueError):  # it only looked like one
         converted = hub_transformers.convert(tensors)
         if sum(tensor.name in converted for tensor in mapping) > len(mapping) / 2:
@@ -210,27 +224,34 @@ def _rename(mapping: Sequence[Tensor], tensors: Tensors) -> tuple[Tensors, str |
     return tensors, None
 
 
-def _prefix(mapping: Sequence[Tensor], tensors: Tensors) -> str | None:
-    """What a wrapper, such as a Lightning module, has put before most of the model's names."""
-    ending = f".{mapping[0].name}"
-    for prefix in (n.removesuffix(ending) + "." for n in tensors if n.endswith(ending)):
-        if sum(prefix + tensor.name in tensors for tensor in mapping) > len(mapping) / 2:
-            return prefix
+class _Grids(NamedTuple):
+    """The sides of two grids, and the rows before the grid in both tables, or only in the new."""
+
+    old: int
+    new: int
+    kept: int
+    added: int
+
+
+def _grids(mapping: Sequence[Tensor], table: Tensor, shape: tuple[int, ...]) -> _Grids | None:
+    """The model's tokens say how many rows may come first. Sizes alone fit too many answers."""
+    if not _differs_in_rows(table, shape):
+        return None
+    own = re.escape(table.name[: table.name.rfind(".") + 1]) + r"(?!mask)\w*tokens?"
+    tokens = sum(math.prod(t.shape[:-1]) for t in mapping if re.fullmatch(own, t.name))
+    for kept, added in ((tokens, 0), (0, 0), (1, 0), (0, tokens)):
+        cells = shape[-2] - kept, table.shape[-2] - kept - added
+        if all(count > 0 and math.isqrt(count) ** 2 == count for count in cells):
+            return _Grids(math.isqrt(cells[0]), math.isqrt(cells[1]), kept, added)
     return None
 
 
-def _grid_sides(tensor: Tensor, shape: tuple[int, ...]) -> tuple[int, int, int] | None:
-    """For a table of positions that differs only in its grid: the leading rows and both sides."""
+def _differs_in_rows(tensor: Tensor, shape: tuple[int, ...]) -> bool:
+    """Whether it is a table of positions, of another length there."""
     wanted = tensor.shape
     if not tensor.name.endswith(_POSITION_TABLES) or not 2 <= len(shape) == len(wanted):
-        return None
-    if (shape[:-2], shape[-1]) != (wanted[:-2], wanted[-1]):
-        return None
-    for prefix in range(min(shape[-2], wanted[-2], _MOST_PREFIX_TOKENS)):
-        old, new = math.isqrt(shape[-2] - prefix), math.isqrt(wanted[-2] - prefix)
-        if (old**2 + prefix, new**2 + prefix) == (shape[-2], wanted[-2]):
-            return prefix, old, new
-    return None
+        return False
+    return (shape[:-2], shape[-1]) == (wanted[:-2], wanted[-1])
 
 
 def _differs_in_channels(tensor: Tensor, shape: tuple[int, ...]) -> bool:

@@ -26,6 +26,8 @@ class Snapshot:
     ema: Tensors = field(default_factory=dict)
     evaluated: Tensors = field(default_factory=dict)
     """On export, what `predict` uses: the weights, the average, or an optimizer's own average."""
+    statistics: Tensors = field(default_factory=dict)
+    """The batch-norm statistics of a schedule-free average, which only our own exports have."""
     optimizers: Sequence[Any] = ()
     """PyTorch's state dict of each, in the order of the task's parameter groups."""
     step: int | None = None
@@ -33,7 +35,7 @@ class Snapshot:
     epochs: int | None = None
     """The epochs finished."""
     is_within_epoch: bool = False
-    """On export, whether updates followed the last of those."""
+    """Whether updates are known to have followed the last of those."""
     loss_scale: tuple[float, int] | None = None
     """Under float16, the scale and the updates since it last changed."""
     loss: float | None = None
@@ -61,9 +63,20 @@ class CheckpointLayout:
         "ema_state_dict",
         "ema",
     )
-    optimizer_keys: Sequence[str] = ("optimizer", "optimizers", "optimizer_state_dict")
+    optimizer_keys: Sequence[str] = (
+        "optimizer",
+        "optimizers",
+        "optimizer_state_dict",
+        "optimizer_states",
+    )
     step_keys: Sequence[str] = ("step", "global_step", "iter")
-    scaler_keys: Sequence[str] = ("scaler", "amp_scaler")
+    scaler_keys: Sequence[str] = (
+        "scaler",
+        "amp_scaler",
+        "MixedPrecision",
+        "MixedPrecisionPlugin",
+        "native_amp_scaling_state",
+    )
     parts: Sequence[str] = ()
     """The attributes of the root module, if each is a network with a file of its own.
 
@@ -77,6 +90,14 @@ class CheckpointLayout:
     def extra_sources(self) -> dict[str, Tensors]:
         """First weights of other `parts` than the model, by the file that the settings name."""
         return {}
+
+    def open_question(self, source: str) -> str | None:
+        """An option that the file's weights depend on, and that neither it nor the config gives."""
+        return None
+
+    def adopt(self, arrays: Tensors, source: str) -> Tensors:
+        """A source's arrays, by our paths, made fit to train here. It may refuse them."""
+        return arrays
 
     def alone(self, tensors: Tensors) -> Tensors:
         """The model's own state dict, from that of the root module."""
@@ -95,27 +116,37 @@ class CheckpointLayout:
             for kind, keys in (("weights", self.weight_keys), ("ema", self.ema_keys))
             if (key := next((k for k in keys if _is_state_dict(content.get(k))), None))
         }
-        if not found:
-            if _is_state_dict(content):
-                return Snapshot(unwrap(content))
-            others = [key for key, value in content.items() if _is_state_dict(value)]
-            if len(others) != 1:
-                raise _no_weights(path, content)
+        # Lightning's weight averaging puts the average in the place of the weights.
+        if found.keys() == {"weights"} and _is_state_dict(content.get("current_model_state")):
+            found = {"weights": "current_model_state", "ema": found["weights"]}
+        if not found and _is_state_dict(content):
+            return Snapshot(unwrap(content))
+        others = [key for key, value in content.items() if _is_state_dict(value)]
+        if not others:
+            raise _no_weights(path, content)
+        if not found and len(others) == 1:
             found = {"weights": others[0]}
         sets = {kind: unwrap(content[key]) for kind, key in found.items()}
+        if not found:  # the model's names will tell which it is
+            sets["weights"] = {f"{k}.{n}": a for k in others for n, a in unwrap(content[k]).items()}
+        unnamed = [v for v in content.values() if isinstance(v, dict) and "param_groups" in v]
         optimizers: Any = next(
-            (content[k] for k in self.optimizer_keys if content.get(k) is not None), []
+            (content[k] for k in self.optimizer_keys if content.get(k) is not None), unnamed
         )
         step, epoch = find_number(content, *self.step_keys), find_number(content, "epoch")
+        statistics = content.get("schedule_free_statistics")
         scales = (_loss_scale(content.get(key)) for key in self.scaler_keys)
         return Snapshot(
             weights=sets.get("weights", {}),
             ema=sets.get("ema", {}),
+            statistics=unwrap(statistics) if isinstance(statistics, dict) else {},
             optimizers=optimizers if isinstance(optimizers, list | tuple) else [optimizers],
             step=None if step is None else int(step),
             epochs=None if epoch is None else int(epoch) + 1,
+            is_within_epoch=_is_within_epoch(content),
             loss_scale=next(filter(None, scales), None),
             loss=find_number(content, "loss"),
+            best_accuracy=find_number(content, "best_acc1"),
             entries=found,
         )
 
@@ -126,7 +157,8 @@ class CheckpointLayout:
             "loss": math.inf if snapshot.loss is None else snapshot.loss,
             "model": OrderedDict(snapshot.weights),
         } | training_entries(snapshot)
-        if snapshot.step is not None and snapshot.step != _counted(snapshot.optimizers):
+        is_implied = snapshot.step in (None, _counted(snapshot.optimizers))
+        if snapshot.is_within_epoch or not is_implied:
             content["step"] = snapshot.step
         return {path: content}
 
@@ -143,18 +175,29 @@ def last_epoch(snapshot: Snapshot) -> int:
 
 def training_entries(snapshot: Snapshot) -> dict[str, Any]:
     """The optimizers, the average and the loss scale that a run has, under their usual keys."""
-    entries: dict[str, Any] = {}
+    entries: dict[str, Any] = {"within_epoch": True} if snapshot.is_within_epoch else {}
     if len(snapshot.optimizers) == 1:
         entries["optimizer"] = snapshot.optimizers[0]
     elif snapshot.optimizers:
         entries["optimizers"] = list(snapshot.optimizers)
     if snapshot.ema:
         entries["model_ema"] = OrderedDict(snapshot.ema)
+    if snapshot.statistics:
+        entries["schedule_free_statistics"] = OrderedDict(snapshot.statistics)
     if snapshot.loss_scale:
         scale, good_steps = snapshot.loss_scale
         rule = {"growth_factor": 2.0, "backoff_factor": 0.5, "growth_interval": 2000}
         entries["scaler"] = {"scale": scale, **rule, "_growth_tracker": good_steps}
     return entries
+
+
+def _is_within_epoch(content: Mapping[Any, Any]) -> bool:
+    match content:
+        case {"within_epoch": True}:
+            return True
+        case {"loops": {"fit_loop": {"epoch_loop.batch_progress": {"is_last_batch": False}}}}:
+            return True
+    return False
 
 
 def _counted(optimizers: Sequence[Any]) -> int:
@@ -208,6 +251,6 @@ def _no_weights(path: Path, content: Any) -> UsageError:
     if isinstance(content, dict):
         held = abridge((f"{key!r} ({describe(v)})" for key, v in content.items()), 8) or "nothing"
     return UsageError(
-        f"Found no single state dict in '{path}', which holds {held}. Save the weights with "
+        f"Found no state dict in '{path}', which holds {held}. Save the weights with "
         "torch.save(model.state_dict(), FILE), or under the key 'model'."
     )

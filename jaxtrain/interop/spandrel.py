@@ -37,6 +37,20 @@ def export_warnings(name: str, options: Mapping[str, Any]) -> list[str]:
     ]
 
 
+def official_normalisation(name: str, options: Mapping[str, Any]) -> dict[str, str]:
+    """Where the authors' release normalises images otherwise, as values for the command line."""
+    if name not in GENERATORS:
+        return {}
+    parsed = GENERATORS[name].parse(options)
+    assumed = _assumptions(parsed)
+    return {
+        key: ",".join(map(str, value)) if isinstance(value, tuple) else str(value)
+        for key, value in assumed.items()
+        if "rgb_mean" in assumed and key in ("rgb_mean", "img_range")
+        if getattr(parsed, key) != value
+    }
+
+
 def _assumptions(options: Options) -> dict[str, Any]:
     """The options that leave no trace in a state dict, as spandrel sets them."""
     match options:

@@ -1,9 +1,10 @@
 """Spectral normalisation (Miyato et al., arXiv:1802.05957) with PyTorch's state."""
 
-from typing import ClassVar
+from typing import ClassVar, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from einops import rearrange
 from flax import nnx
 from jax.typing import DTypeLike
@@ -12,7 +13,13 @@ from jaxtyping import Array, Float
 from jaxtrain.layers.precision import autocast
 from jaxtrain.layers.standard import fan_in_uniform, unit
 
+A = TypeVar("A", Array, np.ndarray)
+
 _FIRST_ITERATIONS = 15
+
+
+class SingularVector(nnx.BatchStat):
+    """It follows from the kernel and not from the data, so it is never averaged."""
 
 
 class SpectralConv(nnx.Module):
@@ -39,7 +46,7 @@ class SpectralConv(nnx.Module):
         self.bias = nnx.Param(init(rngs.params(), (outputs,))) if use_bias else None
         self.kernel = nnx.Param(init(rngs.params(), (kernel, kernel, inputs, outputs)))
         u, v = _first_vectors(self.kernel[...], rngs.params())
-        self.weight_u, self.weight_v = nnx.BatchStat(u), nnx.BatchStat(v)
+        self.weight_u, self.weight_v = SingularVector(u), SingularVector(v)
         self.stride, self.padding = stride, kernel // 2 if padding is None else padding
         self.dtype: DTypeLike | None = None
         self.use_running_average = False  # the switch of `train()` and `eval()`
@@ -65,6 +72,19 @@ class SpectralConv(nnx.Module):
         return y if bias is None else y + bias
 
 
+def settled_vectors(kernel: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The u and v that the iteration tends to."""
+    matrix = _as_matrix(kernel.astype(np.float64))
+    u = np.linalg.eigh(matrix.T @ matrix)[1][:, -1]
+    v = matrix @ u
+    return u.astype(np.float32), (v / (np.linalg.norm(v) or 1)).astype(np.float32)
+
+
+def divisor(kernel: np.ndarray, u: np.ndarray, v: np.ndarray) -> float:
+    """What a pass in evaluation divides the kernel by."""
+    return float(v @ _as_matrix(kernel.astype(np.float64)) @ u)
+
+
 @jax.jit
 def _first_vectors(kernel: Array, key: Array) -> tuple[Array, Array]:
     """With random vectors the divisor is near zero, and a first pass in evaluation explodes."""
@@ -78,7 +98,7 @@ def _iterate(matrix: Float[Array, "fan_in outputs"], u: Array) -> tuple[Array, A
     return unit(_dot(v, matrix)), v
 
 
-def _as_matrix(kernel: Array) -> Float[Array, "fan_in outputs"]:
+def _as_matrix(kernel: A) -> A:
     return rearrange(kernel, "h w i o -> (i h w) o")  # the order of PyTorch's `weight_v`
 
 

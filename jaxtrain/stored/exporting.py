@@ -70,14 +70,18 @@ def export_run(
 def _snapshot(run: StoredRun, dtype: str) -> Snapshot:
     program, record = run.program, run.checkpoint.record
     restored = run.checkpoint.restore(program)
-    state, evaluated = jax.device_get((restored, program.evaluated(restored)))
+    evaluated = program.evaluated(restored) | program.evaluated_buffers(restored)
+    state, evaluated = jax.device_get((restored, evaluated))
     epochs, rest = _epochs(record)
     scales = [(float(scale), int(good_steps)) for scale, good_steps in state.loss_scales.values()]
-    accuracies = record.best.get("accuracy"), record.last.get("best_accuracy")
+    accuracies = [record.best.get(key) for key in ("accuracy", "source_accuracy")]
+    accuracies.append(record.last.get("best_accuracy"))
+    own = state.statistics.get("schedule_free", {})
     return Snapshot(
         weights=_state_dict(run, state.params | state.buffers, dtype),
-        ema=_state_dict(run, state.ema | state.buffers, dtype) if state.ema else {},
-        evaluated=_state_dict(run, evaluated | state.buffers, dtype),
+        ema=_state_dict(run, state.ema | state.buffers_of("ema"), dtype) if state.ema else {},
+        evaluated=_state_dict(run, evaluated, dtype),
+        statistics={t.name: t.to_torch(own[t.path]) for t in program.tensors if t.path in own},
         optimizers=_optimizers(run, state.optimizers),
         step=record.step,
         epochs=epochs,

@@ -1,9 +1,9 @@
 """A PyTorch checkpoint, turned into a run folder that training resumes."""
 
-import math
 import shlex
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import closing, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +12,13 @@ import numpy as np
 
 from jaxtrain.console import log, logging_to
 from jaxtrain.data.examples import Examples
+from jaxtrain.data.pipeline import train_batches
 from jaxtrain.errors import UsageError, abridge
 from jaxtrain.interop import hub, optimizer_state
 from jaxtrain.interop.fitting import complete, count_outputs, fit
 from jaxtrain.interop.layout import Snapshot, Tensors
 from jaxtrain.settings import Settings
+from jaxtrain.stored.placing import first_rows, place_step
 from jaxtrain.task import RunLength, Task
 from jaxtrain.tasks import create_task
 from jaxtrain.tasks.classification.task import Classification
@@ -24,12 +26,20 @@ from jaxtrain.training import runtime
 from jaxtrain.training.checkpoint import Record, name_arrays
 from jaxtrain.training.claim import locked
 from jaxtrain.training.folder import RunFolder
-from jaxtrain.training.initial import read_source, report_frozen, take_weights
+from jaxtrain.training.initial import (
+    find_model,
+    pair_parts,
+    read_source,
+    report_frozen,
+    take_weights,
+)
 from jaxtrain.training.plan import run_length
 from jaxtrain.training.program import Program, outline
 from jaxtrain.training.saving import Saver
-from jaxtrain.training.sharding import Layout
+from jaxtrain.training.sharding import Layout, place
 from jaxtrain.training.state import LossScale, TrainState
+
+_MEASURED_BATCHES = 50
 
 
 def import_run(
@@ -38,12 +48,16 @@ def import_run(
     workdir: str | Path | None,
     *,
     weights_only: bool = False,
+    new_discriminator: bool = False,
     overwrite: bool = False,
 ) -> Path:
     """Make the run, and return its folder. `source` is a file or `hf://OWNER/NAME`."""
     task = create_task(config)
     settings = task.settings
     _check_single(settings)
+    afresh = task.checkpoint_layout.parts[1:] if new_discriminator else ()
+    if new_discriminator and not afresh:
+        raise UsageError("--new_discriminator is for super-resolution. Leave it out.")
     folder = RunFolder(workdir) if workdir else RunFolder.default(settings)
     folder.check_place()
     with (
@@ -53,25 +67,33 @@ def import_run(
     ):
         _check_folder(folder, task, source, overwrite)
         snapshot = read_source(task, source)
+        if question := task.checkpoint_layout.open_question(source):
+            raise UsageError(question)
         train, length = _open_training_data(task), None
         with suppress(UsageError):  # a batch too large for the data is for training to refuse
             length = None if train is None else run_length(train, settings)
         if isinstance(task, Classification):
             _name_classes(task, snapshot, source, has_data=train is not None)
         program = Program(task, length or RunLength(1, 1), Layout.create(settings.sharding))
-        state = _convert(program, snapshot, source, weights_only)
-        step = int(state.step)
-        if length and 0 < step < length.steps:
-            _compare_schedules(program, snapshot, step, length)
-        last = _validation_row(snapshot, step) if step else {}
+        snapshot = find_model(program, snapshot, source)
+        if afresh:
+            snapshot = replace(snapshot, optimizers=snapshot.optimizers[:1])
+        state = _convert(program, snapshot, source, weights_only, afresh)
+        if step := int(state.step):
+            step = place_step(program, snapshot, step, length) if length else step
+            state = state._replace(step=place(np.array(step, np.int32), state.step.sharding))
+            state = _measure(program, state, snapshot, train if length else None)
+        last, best = first_rows(program, snapshot, step, length)
         per_epoch = length.steps_per_epoch if length else None
-        if last:  # the source's own, by which an export finds its rate again
+        if last and (settings.steps or not length):  # so that an export finds its rate again
             per_epoch = max(round(step / last["epoch"]), 1)
 
         # The folder changes only once nothing is left to refuse.
         if overwrite:
             folder.clear()
-        store_run(folder, task, state, last, per_epoch)
+        # A validation that is due at this step lets the imported weights compete for the best.
+        is_unfinished = step > 0 and not (length and step >= length.steps)
+        store_run(folder, task, state, last, per_epoch, best, unvalidated=is_unfinished)
         open_log()
         log.info(f"Imported step {step} into '{folder.path}'.")
         if length and step >= length.steps:
@@ -88,13 +110,16 @@ def store_run(
     state: TrainState,
     last: dict[str, Any],
     steps_per_epoch: int | None = None,
+    best: dict[str, Any] | None = None,
+    *,
+    unvalidated: bool = False,
 ) -> None:
     """Start a run folder with one checkpoint. `last` is its validation row, if it has one."""
     settings = task.settings
     folder.begin(settings)
     with closing(Saver(folder, settings.keep_checkpoints)) as saver:
         record = Record(int(state.step), steps_per_epoch, settings.to_json(), task.describe(), last)
-        saver.save(state, record)
+        saver.save(state, replace(record, best=best or {}), unvalidated=unvalidated)
 
 
 def _check_single(settings: Settings) -> None:
@@ -155,14 +180,20 @@ def _count_outputs(task: Classification, snapshot: Snapshot) -> int:
     return count_outputs(outline(trial)[1], snapshot.weights or snapshot.ema)
 
 
-def _convert(program: Program, snapshot: Snapshot, source: str, weights_only: bool) -> TrainState:
+def _convert(
+    program: Program, snapshot: Snapshot, source: str, weights_only: bool, afresh: Sequence[str]
+) -> TrainState:
     """The source's optimizer state and step belong to its raw weights, as they were."""
-    weights, is_unchanged = take_weights(program, snapshot, source)
+    weights, is_unchanged = take_weights(program, snapshot, source, afresh)
     report_frozen(program)
     arrays: Tensors = {}
     if is_unchanged and not weights_only:
-        arrays = _average(program, snapshot, source) | _optimizers(program, snapshot, source)
-        arrays |= _loss_scales(program, snapshot)
+        arrays = _average(program, snapshot, source, afresh) | _loss_scales(program, snapshot)
+        arrays |= _optimizers(program, snapshot, source, afresh)
+        # Schedule-free weights drift to their base sequence, which may have run away before them.
+        ahead = {n.rpartition("/")[2]: a for n, a in arrays.items() if "/discriminator/z/" in n}
+        if ahead:
+            program.task.checkpoint_layout.adopt(weights | ahead, source)
     elif snapshot.optimizers:
         log.info("The optimizer and the step start afresh.")
 
@@ -173,23 +204,30 @@ def _convert(program: Program, snapshot: Snapshot, source: str, weights_only: bo
     return jax.tree.unflatten(jax.tree.structure(state), list(named.values()))
 
 
-def _average(program: Program, snapshot: Snapshot, source: str) -> Tensors:
+def _average(program: Program, snapshot: Snapshot, source: str, afresh: Sequence[str]) -> Tensors:
     if not snapshot.ema:
         return {}
     if not program.settings.ema_decay:
         log.warning("The moving average is left out. To keep it, set 'ema_decay'.")
         return {}
+    mapping, ema, _ = pair_parts(program, snapshot.ema, afresh)
     # Some keep an average of the parameters alone.
-    buffers = {t.name for t in program.tensors if not t.is_parameter}
-    live = complete(program.tensors, snapshot.weights)
-    tensors = {name: live[name] for name in buffers} | complete(program.tensors, snapshot.ema)
-    average, _ = fit(program.tensors, tensors, program.settings.finetune, source)
-    if lost := [name for name in sorted(buffers) if not np.array_equal(tensors[name], live[name])]:
+    buffers = [tensor for tensor in mapping if not tensor.is_parameter]
+    live = complete(mapping, snapshot.weights)
+    tensors = {t.name: live[t.name] for t in buffers} | complete(mapping, ema)
+    average, _ = fit(mapping, tensors, program.settings.finetune, source)
+    kept = program.abstract_state.statistics.get("ema", {})
+    if lost := [
+        t.name
+        for t in buffers
+        if t.path not in kept and live[t.name].dtype.kind not in "biu"  # counters change nothing
+        if not np.array_equal(tensors[t.name], live[t.name])
+    ]:
         log.warning(
             f"The moving average has buffers of its own, such as {lost[0]}. Here it uses the "
             "model's. To take it whole, as the weights, set 'init_weights' to ema."
         )
-    return {f"ema/{path}": array for path, array in average.items()}
+    return {f"{'statistics/ema' if p in kept else 'ema'}/{p}": a for p, a in average.items()}
 
 
 def _loss_scales(program: Program, snapshot: Snapshot) -> Tensors:
@@ -200,12 +238,15 @@ def _loss_scales(program: Program, snapshot: Snapshot) -> Tensors:
     return name_arrays({"loss_scales": {update.name: scale for update in program.updates}})
 
 
-def _optimizers(program: Program, snapshot: Snapshot, source: str) -> Tensors:
+def _optimizers(
+    program: Program, snapshot: Snapshot, source: str, afresh: Sequence[str]
+) -> Tensors:
     """Their state and the step, named as in a checkpoint."""
     if not snapshot.optimizers:
         log.info("It has no optimizer state, so the run starts at step 0.")
         return {}
-    optimizers: list[object] = [group.optimizer for group in program.groups]
+    groups = program.groups[:1] if afresh else program.groups
+    optimizers: list[object] = [group.optimizer for group in groups]
     portable = [o for o in optimizers if isinstance(o, optimizer_state.Portable)]
     if not len(portable) == len(optimizers) == len(snapshot.optimizers):
         raise UsageError(
@@ -214,7 +255,7 @@ def _optimizers(program: Program, snapshot: Snapshot, source: str) -> Tensors:
         )
     arrays: Tensors = {}
     counts = [0]
-    for group, optimizer, saved in zip(program.groups, portable, snapshot.optimizers, strict=True):
+    for group, optimizer, saved in zip(groups, portable, snapshot.optimizers, strict=True):
         try:
             own = optimizer_state.from_torch(
                 optimizer, program.members(group), program.frozen, saved
@@ -227,27 +268,34 @@ def _optimizers(program: Program, snapshot: Snapshot, source: str) -> Tensors:
     return arrays | {"step": np.array(max(*counts, snapshot.step or 0))}
 
 
-def _compare_schedules(program: Program, snapshot: Snapshot, step: int, length: RunLength) -> None:
-    """A wrong batch size or length changes the rest of the run, and nothing else would show it."""
-    for group, saved in zip(program.groups, snapshot.optimizers, strict=True):
-        theirs = next((options.get("lr") for options in saved["param_groups"]), None)
-        # A script saves the rate of its last update, or of its next.
-        ours = [float(group.schedule(count)) for count in (step - 1, step)]
-        if isinstance(theirs, float) and not any(
-            math.isclose(theirs, r, rel_tol=1e-3) for r in ours
-        ):
-            there = f", against {step / snapshot.epochs:,.0f} there" if snapshot.epochs else ""
-            log.warning(
-                f"The learning rate at step {step} was {theirs:.4g} there and is {ours[0]:.4g} "
-                f"here, in a run of {length.steps:,} updates. An epoch has "
-                f"{length.steps_per_epoch:,}{there}. Check 'optimizer.lr', 'epochs' and "
-                "'batch_size', which counts all devices."
-            )
-
-
-def _validation_row(snapshot: Snapshot, step: int) -> dict[str, Any]:
-    """What the source says of itself, which an export gives back."""
-    if not snapshot.epochs:
-        return {}
-    best = {} if snapshot.best_accuracy is None else {"best_accuracy": snapshot.best_accuracy}
-    return {"split": "val", "step": step, "epoch": snapshot.epochs, "loss": snapshot.loss} | best
+def _measure(
+    program: Program, state: TrainState, snapshot: Snapshot, train: Examples | None
+) -> TrainState:
+    """Most files have the statistics of the weights that train, and none of their average."""
+    wanted = state.statistics.get("schedule_free", {})
+    saved = {
+        t.path: place(t.from_torch(array).astype(wanted[t.path].dtype), wanted[t.path].sharding)
+        for t in program.tensors
+        if t.path in wanted and (array := snapshot.statistics.get(t.name)) is not None
+        if array.shape == t.shape
+    }
+    if saved.keys() == wanted.keys():
+        return (
+            state._replace(statistics=state.statistics | {"schedule_free": saved})
+            if saved
+            else state
+        )
+    if train is None:
+        raise UsageError(
+            "The batch-norm statistics of the schedule-free average are measured on the training "
+            "data, which could not be used. Check 'data.source' and 'batch_size', or pass "
+            "--weights_only."
+        )
+    s, layout = program.settings, program.layout
+    steps = range(_MEASURED_BATCHES)
+    batches = train_batches(
+        train, s.data, batch_size=s.batch_size, seed=s.seed, steps=steps, share=layout.share
+    )
+    log.info(f"Measuring the statistics of the schedule-free average on {len(steps)} batches.")
+    with layout.prefetch(batches, s.data.prefetch) as placed:
+        return program.measure(state, placed)

@@ -100,10 +100,12 @@ class Checkpoint:
         ema = ema or (program.settings.prefer_ema and bool(state.ema))
         if program.averaging_groups and not ema:
             state = self.restore(program)
-            return program.evaluated(state), state.buffers
+            return program.evaluated(state), program.evaluated_buffers(state)
         group = "ema" if ema else "params"
-        arrays = self.read(name_arrays({group: state.params, "buffers": state.buffers}))
-        return _under(group, arrays), _under("buffers", arrays)
+        wanted = name_arrays({group: state.params, "buffers": state.buffers})
+        own = name_arrays({"statistics": {group: state.statistics.get(group, {})}})
+        arrays = self.read(wanted | {name: a for name, a in own.items() if name in self.shapes})
+        return _under(group, arrays), _under("buffers", arrays) | _under("statistics/ema", arrays)
 
     def read(self, wanted: Mapping[str, jax.ShapeDtypeStruct]) -> Arrays:
         """Some arrays by name, with the shardings of `wanted`."""

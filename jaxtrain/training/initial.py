@@ -1,6 +1,7 @@
 """The state that a new run starts from."""
 
 import math
+from collections.abc import Collection
 from pathlib import Path
 
 import jax
@@ -12,6 +13,7 @@ from jaxtrain.interop import hub
 from jaxtrain.interop.fitting import fit
 from jaxtrain.interop.layout import Snapshot, Tensors
 from jaxtrain.interop.mapping import Tensor
+from jaxtrain.interop.nesting import extract
 from jaxtrain.layers.variables import Internal
 from jaxtrain.task import Task
 from jaxtrain.training.checkpoint import Checkpoint, name_arrays
@@ -25,7 +27,8 @@ def initial_state(program: Program) -> TrainState:
     if settings.init_from:
         weights = _load(program, "init_from", settings.init_from)
     for file, tensors in program.task.checkpoint_layout.extra_sources().items():
-        weights |= fit(_in_parts_of(tensors, program.tensors), tensors, settings.finetune, file)[0]
+        own, _ = fit(_in_parts_of(tensors, program.tensors), tensors, settings.finetune, file)
+        weights |= program.task.checkpoint_layout.adopt(own, file)
         log.info(f"Took the weights of '{file}'.")
     if source := settings.finetune.rewind_to:
         masks = {
@@ -44,7 +47,11 @@ def initial_state(program: Program) -> TrainState:
 def _load(program: Program, key: str, source: str) -> Tensors:
     path = Path(source).expanduser()
     if hub.is_hub_name(source) or path.is_file():
-        snapshot = read_source(program.task, source)
+        snapshot = find_model(program, read_source(program.task, source), source)
+        if question := program.task.checkpoint_layout.open_question(source):
+            if program.settings.evaluate_only:
+                raise UsageError(question)
+            log.warning(f"{question} Otherwise training first has to make up for it.")
     elif path.exists():
         snapshot = _read_run(program, find_checkpoint(source))
     else:
@@ -63,15 +70,28 @@ def read_source(task: Task, source: str) -> Snapshot:
     return Snapshot(pretrained.tensors, classes=pretrained.classes or ())
 
 
-def take_weights(program: Program, snapshot: Snapshot, source: str) -> tuple[Tensors, bool]:
-    """The set that the config asks for, by path, and whether it is the source's own, unchanged."""
+def find_model(program: Program, snapshot: Snapshot, source: str) -> Snapshot:
+    """Without what a wrapper has saved around it."""
+    parts, names = program.task.checkpoint_layout.parts, [t.name for t in program.tensors]
+    part = f"{parts[0]}." if parts else ""
+    return extract(snapshot, names, part, program.settings.finetune.prefix, source)
+
+
+def take_weights(
+    program: Program, snapshot: Snapshot, source: str, afresh: Collection[str] = ()
+) -> tuple[Tensors, bool]:
+    """The set that the config asks for, by path, and whether it is the source's own, unchanged.
+
+    The parts in `afresh` are left out, which counts as no change.
+    """
     settings = program.settings
     if settings.init_weights == "ema" and not snapshot.ema:
         raise UsageError(f"'{source}' has no moving average. Set 'init_weights' to raw.")
     is_raw = settings.init_weights == "raw" and bool(snapshot.weights)
     tensors = snapshot.weights if is_raw else snapshot.ema
-    mapping, tensors, unpaired = _pair_parts(program, tensors)
+    mapping, tensors, unpaired = pair_parts(program, tensors, afresh)
     weights, changes = fit(mapping, tensors, settings.finetune, source)
+    weights = program.task.checkpoint_layout.adopt(weights, source)
     changes += unpaired
 
     entry = snapshot.entries.get("weights" if is_raw else "ema")
@@ -91,13 +111,16 @@ def take_weights(program: Program, snapshot: Snapshot, source: str) -> tuple[Ten
     return weights, is_raw and not changes
 
 
-def _pair_parts(program: Program, tensors: Tensors) -> tuple[list[Tensor], Tensors, list[str]]:
+def pair_parts(
+    program: Program, tensors: Tensors, afresh: Collection[str]
+) -> tuple[list[Tensor], Tensors, list[str]]:
     """Both sides without the lesser networks that only one has, and a line for each of those."""
     ours, theirs = {_part(t.name) for t in program.tensors}, set(map(_part, tensors))
-    lone = (ours ^ theirs) & set(program.task.checkpoint_layout.parts[1:])
+    lone = (ours ^ theirs) & set(program.task.checkpoint_layout.parts[1:]) - set(afresh)
+    omitted = lone | set(afresh)
     return (
-        [tensor for tensor in program.tensors if _part(tensor.name) not in lone],
-        {name: array for name, array in tensors.items() if _part(name) not in lone},
+        [tensor for tensor in program.tensors if _part(tensor.name) not in omitted],
+        {name: array for name, array in tensors.items() if _part(name) not in omitted},
         [f"It has no '{p}'." if p in ours else f"Left out its '{p}'." for p in sorted(lone)],
     )
 
@@ -131,13 +154,19 @@ def _read_run(program: Program, checkpoint: Checkpoint) -> Snapshot:
         return _part(path) in parts if parts else path not in internals
 
     def read(*groups: str) -> Tensors:
-        paths = {name: name.partition("/")[2] for name in shapes}
+        """Of two groups that have an array, the later counts."""
+        paths = {
+            name: name.removeprefix(f"{group}/")
+            for group in groups
+            for name in shapes
+            if name.startswith(f"{group}/")
+        }
         wanted = {
             name: jax.ShapeDtypeStruct(
-                shape, dtypes.get(paths[name], np.float32), sharding=program.layout.replicated
+                shapes[name], dtypes.get(path, np.float32), sharding=program.layout.replicated
             )
-            for name, shape in shapes.items()
-            if name.partition("/")[0] in groups and is_weight(paths[name])
+            for name, path in paths.items()
+            if is_weight(path)
         }
         tensors = {}
         for name, array in checkpoint.read(wanted).items():
@@ -152,4 +181,6 @@ def _read_run(program: Program, checkpoint: Checkpoint) -> Snapshot:
     if program.settings.init_weights == "raw":
         return Snapshot(read("params", "buffers"), classes=classes)
     has_ema = any(name.startswith("ema/") for name in checkpoint.shapes)
-    return Snapshot({}, read("ema", "buffers") if has_ema else {}, classes=classes)
+    return Snapshot(
+        {}, read("ema", "buffers", "statistics/ema") if has_ema else {}, classes=classes
+    )

@@ -101,5 +101,6 @@ def _compile(plan: Plan) -> Any:
 
 def _draw(plan: Plan, state: TrainState, step: int, reporter: Reporter) -> None:
     examples, params = plan.splits.get("val", plan.splits["train"]), plan.program.evaluated(state)
-    inspected = plan.validator.evaluator.inspect(params, state.buffers, examples)
+    buffers = plan.program.evaluated_buffers(state)
+    inspected = plan.validator.evaluator.inspect(params, buffers, examples)
     reporter.figures(step, lambda: {} if inspected is None else plan.task.draw(inspected))

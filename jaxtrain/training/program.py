@@ -1,6 +1,6 @@
 """A task, compiled for a mesh: the functions that create and advance its state."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -45,8 +45,12 @@ class Program:
 
         mode, exact = self.settings.kernels, self.settings.deterministic
         kernels = Kernels.choose(mode, layout.device, deterministic=exact)
+        # The lesser networks, such as a discriminator, are never evaluated.
+        lesser = tuple(f"{part}." for part in task.checkpoint_layout.parts[1:])
+        statistics = self.skeleton.statistics() if self.settings.average_statistics else []
+        measured = [path for path in statistics if not path.startswith(lesser)]
         self._step = TrainStep(
-            self.skeleton, self.updates, self.settings, layout, task.prepare, kernels
+            self.skeleton, self.updates, self.settings, layout, task.prepare, kernels, measured
         )
         shapes = jax.eval_shape(self._start, params, buffers, np.uint32(0))
         memory = dict.fromkeys(shapes.memory, layout.replicated)  # every host reads it
@@ -123,16 +127,27 @@ class Program:
         """The parameters that stand for the model. Some optimizers train at another point."""
         if self.settings.prefer_ema and state.ema:
             return state.ema
-        params = dict(state.params)
-        for group in self.averaging_groups:
-            own = {path: a for path, a in params.items() if group.select(path)}
-            params |= group.optimizer.evaluation_params(state.optimizers[group.name], own)
-        return params
+        return self._step.schedule_free_params(state)
+
+    def evaluated_buffers(self, state: TrainState) -> Arrays:
+        """The buffers that go with those."""
+        is_ema = self.settings.prefer_ema and state.ema
+        return state.buffers_of("ema" if is_ema else "schedule_free")
 
     @property
     def averaging_groups(self) -> list[Any]:
-        groups = {group.name: group for update in self.updates for group in update.groups}
-        return [g for g in groups.values() if hasattr(g.optimizer, "evaluation_params")]
+        return self._step.averaging_groups
+
+    def measure(self, state: TrainState, batches: Iterable[Arrays]) -> TrainState:
+        """The state with the statistics of its schedule-free average taken over `batches`."""
+        places = self.shardings.statistics["schedule_free"]
+        plain = replace(self._step, kernels=self.kernels.without(list(self.kernels.allowed)))
+        measure = jax.jit(plain.measure, out_shardings=places)
+        for number, batch in enumerate(batches):
+            new = measure(state, batch, self.constants, jax.random.key(number))
+            statistics = state.statistics | {"schedule_free": jax.block_until_ready(new)}
+            state = state._replace(statistics=statistics)
+        return state
 
     def settle(self, state: TrainState) -> TrainState:
         if type(self.task).settle is Task.settle:

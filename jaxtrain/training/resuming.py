@@ -54,6 +54,12 @@ def check_description(plan: Plan, checkpoint: Checkpoint) -> None:
             "the data and settings that it was made with, or start a new run with 'init_from'. "
             "If it was imported without its data, import it again with them."
         )
+    ours = plan.length.steps_per_epoch
+    if (theirs := checkpoint.record.last.get("source_epoch_length", ours)) != ours:
+        raise UsageError(
+            f"'{checkpoint.path}' was imported without its data. An epoch had {theirs:,} updates "
+            f"there and has {ours:,} here, so its step is wrong. Import it again with the data."
+        )
 
 
 def _choose(folder: RunFolder) -> int | None:

@@ -8,6 +8,7 @@ import optax
 from flax import nnx
 
 from jaxtrain.interop.mapping import dotted
+from jaxtrain.layers.spectral_norm import SingularVector
 from jaxtrain.layers.variables import Constant
 from jaxtrain.task import Arrays
 
@@ -43,6 +44,11 @@ class TrainState(NamedTuple):
     """By update, under float16."""
     memory: Arrays
     """What `Task.remember` gave at the last validation. Steps leave it alone."""
+    statistics: dict[str, Arrays]
+    """The running statistics that go with other weights than `params`: `ema`, `schedule_free`."""
+
+    def buffers_of(self, average: str) -> Arrays:
+        return self.buffers | self.statistics.get(average, {})
 
 
 def split_arrays(model: nnx.Module) -> tuple[Arrays, Arrays]:
@@ -66,6 +72,11 @@ class Skeleton:
     def outlines(self, kind: type[nnx.Variable]) -> dict[str, Any]:
         """The shapes and types of the variables of one kind, by path."""
         return {dotted(p): leaf.get_value() for p, leaf in self._leaves if isinstance(leaf, kind)}
+
+    def statistics(self) -> list[str]:
+        """The buffers that measure activations, and so belong to one set of weights."""
+        vectors, measured = self.outlines(SingularVector), self.outlines(nnx.BatchStat).items()
+        return [p for p, a in measured if p not in vectors and jnp.issubdtype(a.dtype, jnp.inexact)]
 
     def bind(self, params: Arrays, buffers: Arrays, key: jax.Array) -> Any:
         """A new module that holds these arrays, and whose random streams follow from `key`."""

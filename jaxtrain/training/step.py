@@ -39,6 +39,8 @@ class TrainStep:
     layout: Layout
     prepare: Callable[[Any, Arrays, jax.Array, jax.Array], Arrays]
     kernels: Kernels
+    measured: Sequence[str] = ()
+    """The buffers of which each average of the weights has its own."""
     constants: Arrays = field(default_factory=dict)
 
     def init(self, params: Arrays, buffers: Arrays, seed: jax.Array) -> TrainState:
@@ -61,7 +63,28 @@ class TrainStep:
             optimizers=optimizers,
             loss_scales={update.name: scale for update in scaled},
             memory={},
+            statistics=self._first_statistics(buffers),
         )
+
+    @property
+    def averaging_groups(self) -> list[Any]:
+        groups = {group.name: group for update in self.updates for group in update.groups}
+        return [g for g in groups.values() if hasattr(g.optimizer, "evaluation_params")]
+
+    def schedule_free_params(self, state: TrainState) -> Arrays:
+        params = dict(state.params)
+        for group in self.averaging_groups:
+            own = _members(params, group)
+            params |= group.optimizer.evaluation_params(state.optimizers[group.name], own)
+        return params
+
+    def _first_statistics(self, buffers: Arrays) -> dict[str, Arrays]:
+        s, own = self.settings, {path: buffers[path] for path in self.measured}
+        is_used = {
+            "ema": s.ema_decay,
+            "schedule_free": self.averaging_groups and not (s.prefer_ema and s.ema_decay),
+        }
+        return {name: own for name, used in is_used.items() if used and own}
 
     def __call__(
         self, state: TrainState, batch: Arrays, constants: Arrays
@@ -84,8 +107,31 @@ class TrainStep:
         if len(self.updates) > 1:
             losses = [metrics[f"{update.name}_loss"] for update in self.updates]
             metrics["loss"] = jnp.nansum(jnp.stack(losses))
-        state = state._replace(step=state.step + 1, ema=self._average(state))
+        ema, statistics = self._average(state, state.ema, state.params), dict(state.statistics)
+        if "ema" in statistics:
+            statistics["ema"] = self._average(state, statistics["ema"], state.buffers)
+        if old := statistics.get("schedule_free"):
+            # That average slows down as the run goes on, so ever fewer passes keep up with it.
+            is_due = state.step % jnp.clip(state.step // 100, 1, 8) == 0
+            measure = partial(self._measure, state, batch, keys[0])
+            statistics["schedule_free"] = jax.lax.cond(is_due, measure, lambda: old)
+        state = state._replace(step=state.step + 1, ema=ema, statistics=statistics)
         return state, StepReport(metrics, diverged)
+
+    def measure(self, state: TrainState, batch: Arrays, constants: Arrays, key: Any) -> Arrays:
+        """The statistics of the schedule-free average after one more batch, without an update."""
+        step, (batch_key, key) = replace(self, constants=constants), jax.random.split(key)
+        return step._measure(*step._prepared(state, batch, batch_key), key)
+
+    def _measure(self, state: TrainState, batch: Arrays, key: jax.Array) -> Arrays:
+        """One part of the batch passes through the schedule-free average, in training mode."""
+        parts, old = self.settings.accum_steps, state.statistics["schedule_free"]
+        part = jax.tree.map(lambda x: x.reshape(-1, parts, *x.shape[1:])[:, 0], batch)
+        params = self.layout.gather(self.schedule_free_params(state))
+        buffers = state.buffers_of("schedule_free")
+        for update in self.updates:
+            _, buffers = self._forward(update, params, buffers, part, key)
+        return {p: jnp.where(jnp.isfinite(buffers[p]), buffers[p], a) for p, a in old.items()}
 
     def _prepared(
         self, state: TrainState, batch: Arrays, key: jax.Array
@@ -126,6 +172,8 @@ class TrainStep:
             norm = self._global_norm(own_grads)
             if group.clip_norm is not None:  # by PyTorch's formula
                 factor = jnp.minimum(1, group.clip_norm / (norm + 1e-6))
+                if group.clip_end is not None:
+                    factor = jnp.where(state.step < group.clip_end, factor, 1)
                 own_grads = optax.tree.scale(factor, own_grads)
             rate = jnp.float32(group.schedule(state.step))
             changes, optimizers[group.name] = group.optimizer(rate).update(
@@ -184,18 +232,8 @@ class TrainStep:
         trained = _members(params, *update.groups)
 
         def objective(trained: Arrays, buffers: Arrays, part: Arrays, key: jax.Array) -> Any:
-            model_key, loss_key = jax.random.split(key)
-            model = self._training_model(params | trained, self.layout.gather(buffers), model_key)
-            with (
-                jax.sharding.use_abstract_mesh(self.layout.mesh.abstract_mesh),
-                collecting_faults() as faults,
-                self.kernels.use(),
-            ):
-                loss, metrics = update.loss(model, part, loss_key)
-            metrics = {
-                name: jnp.float32(v) for name, v in (metrics | faults | {"loss": loss}).items()
-            }
-            return metrics["loss"] * scale, (metrics, split_arrays(model)[1])
+            metrics, buffers = self._forward(update, params | trained, buffers, part, key)
+            return metrics["loss"] * scale, (metrics, buffers)
 
         def add_part(carry: tuple[Arrays, Arrays], inputs: tuple[Arrays, jax.Array]) -> Any:
             total, buffers = carry
@@ -213,6 +251,21 @@ class TrainStep:
         grads = optax.tree.scale(1 / (parts * scale), total)
         return grads, jax.tree.map(jnp.mean, metrics), buffers
 
+    def _forward(
+        self, update: Update, params: Arrays, buffers: Arrays, part: Arrays, key: jax.Array
+    ) -> tuple[Arrays, Arrays]:
+        """The metrics, with the loss among them, and the new buffers."""
+        model_key, loss_key = jax.random.split(key)
+        model = self._training_model(params, self.layout.gather(buffers), model_key)
+        with (
+            jax.sharding.use_abstract_mesh(self.layout.mesh.abstract_mesh),
+            collecting_faults() as faults,
+            self.kernels.use(),
+        ):
+            loss, metrics = update.loss(model, part, loss_key)
+        metrics = {name: jnp.float32(v) for name, v in (metrics | faults | {"loss": loss}).items()}
+        return metrics, split_arrays(model)[1]
+
     def _training_model(self, params: Arrays, buffers: Arrays, key: jax.Array) -> Any:
         model = self.skeleton.bind(params, buffers | self.constants, key)
         model.train()
@@ -224,12 +277,12 @@ class TrainStep:
             model.set_attributes(remat=True)
         return model
 
-    def _average(self, state: TrainState) -> Arrays:
+    def _average(self, state: TrainState, old: Arrays, new: Arrays) -> Arrays:
         decay = jnp.float32(self.settings.ema_decay)
         if self.settings.ema_warmup:
             decay = jnp.minimum(decay, (1 + state.step) / (10 + state.step))
         decay = jnp.where(state.step < self.settings.ema_start, 0, decay)
-        return {path: e + (1 - decay) * (state.params[path] - e) for path, e in state.ema.items()}
+        return {p: (e + (1 - decay) * (new[p] - e)).astype(e.dtype) for p, e in old.items()}
 
 
 def _members(arrays: Arrays, *groups: ParamGroup) -> Arrays:

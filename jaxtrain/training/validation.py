@@ -27,7 +27,7 @@ class Validator:
         self.evaluator = Evaluator(self.task, program.skeleton, program.layout)
 
     def model(self, state: TrainState, step: int, output: Path | None = None) -> LoadedModel:
-        weights = self.program.evaluated(state), state.buffers
+        weights = self.program.evaluated(state), self.program.evaluated_buffers(state)
         debug = self.settings.debug
         return LoadedModel(self.evaluator, *weights, step, output, first_batch_only=debug)
 
@@ -63,11 +63,14 @@ class Validator:
         self._check_metric(list(row))
         name = self.settings.best_metric
         new, old = row[name], record.best.get(name)
-        if new is None or old is None:
+        # An import's own score gives way to the one that is measured here.
+        if new is None or old is None or record.best["step"] == row["step"]:
             improves = new is not None
         else:
             improves = new < old if self.settings.minimises else new > old
-        return replace(record, last=row, best=row if improves else record.best)
+        # The source of an import may have done better, with weights that are not here.
+        earlier = {key: record.best[key] for key in record.best.keys() & {"source_accuracy"}}
+        return replace(record, last=row, best=row | earlier if improves else record.best)
 
     def check_best_metric(self) -> None:
         """Catch a mistyped name now, not after the first epoch, where the task allows that."""
@@ -92,7 +95,8 @@ class Validator:
                 "The checkpoints from before are intact. Try a lower learning rate."
             )
         if state.ema and not self.settings.prefer_ema:
-            averaged = self.task.score(replace(model, params=state.ema, output=None), val)
+            model = replace(model, params=state.ema, buffers=state.buffers_of("ema"), output=None)
+            averaged = self.task.score(model, val)
             scores |= {f"ema_{name}": value for name, value in averaged.items() if name != "count"}
         return dict(sorted(scores.items(), key=lambda item: item[0] != "loss"))
 

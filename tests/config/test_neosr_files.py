@@ -8,7 +8,10 @@ import torch
 from PIL import Image
 
 import jaxtrain
+from jaxtrain.task import RunLength
 from jaxtrain.tasks import create_task
+from jaxtrain.training.program import Program
+from jaxtrain.training.sharding import Layout
 
 HEAD = """
 name = "mine"
@@ -44,6 +47,23 @@ def settings(text, **overrides):
     Path("options.toml").write_text(text)
     changes = {key.replace("__", "."): value for key, value in overrides.items()}
     return create_task(jaxtrain.load_config("options.toml", changes).to_dict()).settings
+
+
+def test_both_networks_are_clipped_until_sam_starts():
+    adversary = """
+[network_d]
+type = "unet"
+num_feat = 2
+[train.optim_d]
+type = "adamw"
+lr = 1e-4
+[train.gan_opt]
+type = "gan_loss"
+"""
+    s = settings(TRAINING + adversary, train__sam="fsam", train__sam_init="20")
+    program = Program(create_task(s.to_json()), RunLength(50, 5), Layout.create("data"))
+    assert [(g.clip_norm, g.clip_end) for g in program.groups] == [(1, 19), (1, 19)]
+    assert program.groups[0].perturb_start == 19
 
 
 def test_batches_are_for_each_device_and_counts_of_batches_become_updates():

@@ -144,10 +144,48 @@ def test_the_loss_scale_goes_in_and_out(saved):
     assert "scaler" not in saved
 
 
-def test_an_average_with_statistics_of_its_own_is_pointed_out(saved, capsys):
-    saved["model_ema"]["norm.running_mean"] = saved["model"]["norm.running_mean"] + 1
+def test_an_average_keeps_its_own_statistics(saved, capsys):
+    own = saved["model_ema"]["norm.running_mean"] = saved["model"]["norm.running_mean"] + 1
     assert import_run(saved) == 0
+    assert "warning" not in capsys.readouterr().err
+    assert tiny.command("export", "run", "--ema", "--output=ema.pt") == 0
+    assert torch.equal(torch.load("ema.pt")["norm.running_mean"], own)
+    assert import_run(saved, "--overwrite", average_statistics=False) == 0
     assert "buffers of its own, such as norm.running_mean" in capsys.readouterr().err
+
+
+def under(prefix, tensors):
+    return {prefix + name: tensor for name, tensor in tensors.items()}
+
+
+def test_a_lightning_checkpoint_continues_with_its_average(unbroken, saved):
+    tensors = under("model.", saved["model"]) | under("model_ema.module.", saved["model_ema"])
+    content = {
+        "epoch": 0,
+        "global_step": 3,
+        "state_dict": tensors | {"criterion.weight": torch.ones(10)},
+        "optimizer_states": [saved["optimizer"]],
+    }
+    assert import_run(content, data__source="absent") == 0
+    assert_same_arrays(tiny.saved_arrays("run"), tiny.saved_arrays(unbroken, 3))
+
+
+def test_lightnings_weight_averaging_continues_from_the_weights_that_train(unbroken, saved):
+    content = {"state_dict": saved["model_ema"], "current_model_state": saved["model"]}
+    assert import_run(content | {"optim": saved["optimizer"]}) == 0
+    assert_same_arrays(tiny.saved_arrays("run"), tiny.saved_arrays(unbroken, 3))
+
+
+def test_one_of_several_copies_must_be_chosen(saved, capsys):
+    copies = {"student": saved["model"], "teacher": saved["model_ema"]}
+    content = {key: under("module.backbone.", tensors) for key, tensors in copies.items()}
+    assert import_run(content) == 2
+    assert "--config.finetune.prefix=student.backbone" in capsys.readouterr().err
+    assert import_run(content, finetune__prefix="pupil") == 2
+    assert "Choose from: student.backbone, teacher.backbone" in capsys.readouterr().err
+    assert import_run(content, finetune__prefix="teacher") == 0
+    kernel = tiny.saved_arrays("run")["params/fc1.kernel"]
+    np.testing.assert_array_equal(kernel.T, copies["teacher"]["fc1.weight"])
 
 
 @pytest.mark.parametrize(("step", "epoch"), [(29_999, -1), (30_000, 0)])

@@ -79,8 +79,8 @@ def test_tied_copies_must_agree_and_any_one_is_enough():
 def test_a_wrappers_prefix_comes_off():
     tensors = {f"model.net.{name}": array for name, array in weights().items()}
     assert fitted(mapping(), tensors)[0].keys() == {t.path for t in mapping()}
-    with pytest.raises(jaxtrain.UsageError, match=r"the part 'model\.net\.'"):
-        fitted(mapping(), tensors | {"teacher.weight": np.ones(2)})
+    arrays, changes = fitted(mapping(), tensors | {"criterion.weight": np.ones(2)})
+    assert (arrays.keys(), changes) == ({t.path for t in mapping()}, [])
 
 
 def test_the_names_of_transformers_are_translated():
@@ -115,6 +115,24 @@ def test_positions_are_resampled_as_in_timm(name, prefix, side):
     np.testing.assert_allclose(arrays["pos_embed"].reshape(1, -1, 8), expected, atol=1e-5)
     assert changes[0] == f"Resampled pos_embed from 5×5 to {side}×{side}."
     assert {t.path for t in entries if t.is_parameter} == arrays.keys()  # the costs are derived
+
+
+@pytest.mark.parametrize(("side", "registers"), [(6, 0), (4, 0), (6, 4)])
+def test_a_table_without_rows_for_tokens_keeps_its_grid(side, registers):
+    tensors = weights("cls_vit", img_size=16, no_embed_class=True, reg_tokens=registers)
+    entries = mapping("cls_vit", img_size=4 * side, reg_tokens=registers)
+    with pytest.raises(jaxtrain.UsageError, match="no row for the class token"):
+        fitted(entries, tensors)
+    table = fitted(entries, tensors, resample_positions=True)[0]["pos_embed"]
+    expected = resample_abs_pos_embed(torch.tensor(tensors["pos_embed"]), [side, side], None, 0)
+    np.testing.assert_allclose(table[:, 1 + registers :], expected, atol=1e-5)
+    assert not table[:, : 1 + registers].any()
+
+
+def test_a_class_row_that_the_model_has_no_place_for_is_refused():
+    entries = mapping("cls_vit", img_size=16, no_embed_class=True)
+    with pytest.raises(jaxtrain.UsageError, match=r"model\.no_embed_class"):
+        fitted(entries, weights("cls_vit", img_size=24), resample_positions=True)
 
 
 def test_a_grey_model_sees_what_the_colour_one_did():
@@ -155,7 +173,7 @@ def test_runs_and_files_start_a_model_for_other_classes(pretrained, source):
     config = tiny.config(**settings, finetune__new_head=True, init_weights="ema")
     state, before = initial_state(tiny.program(config)), tiny.saved_arrays(pretrained)
     np.testing.assert_array_equal(state.params["fc1.kernel"], before["ema/fc1.kernel"])
-    np.testing.assert_array_equal(state.buffers["norm.var"], before["buffers/norm.var"])
+    np.testing.assert_array_equal(state.buffers["norm.var"], before["statistics/ema/norm.var"])
     assert (state.step, state.params["fc2.kernel"].shape) == (0, (16, 12))
 
 

@@ -1,10 +1,16 @@
 import functools
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
+from jaxtrain.task import RunLength
+from jaxtrain.tasks import create_task
+from jaxtrain.training.program import Program
+from jaxtrain.training.sharding import Layout
 from tests import tiny
 
 RNG = np.random.default_rng(0)
@@ -169,11 +175,30 @@ def test_a_non_finite_loss_is_reported_and_changes_nothing(precision):
 @pytest.mark.parametrize(("warmup", "decays"), [(False, (0.9, 0.9)), (True, (1 / 10, 2 / 11))])
 def test_the_moving_average(warmup, decays):
     program, state = mlp(ema_decay=0.9, ema_warmup=warmup)
-    average = np.array(state.params["fc2.kernel"])
+    average, mean = np.array(state.params["fc2.kernel"]), 0
     for decay, batch in zip(decays, BATCHES, strict=False):
         state, _ = program.step(state, batch)
         average = decay * average + (1 - decay) * np.asarray(state.params["fc2.kernel"])
+        mean = decay * mean + (1 - decay) * np.asarray(state.buffers["norm.mean"])
     np.testing.assert_allclose(state.ema["fc2.kernel"], average, atol=1e-7)
+    np.testing.assert_allclose(state.buffers_of("ema")["norm.mean"], mean, atol=1e-6)
+
+
+def test_clipping_ends_where_a_group_says():
+    config = tiny.config(optimizer__name="sgd", optimizer__momentum=0, optimizer__clip_grad=1e-3)
+    config.optimizer.weight_decay = 0
+    task = create_task(config.to_dict())
+    declare = task.updates
+    task.updates = lambda *given: [
+        replace(u, groups=[replace(g, clip_end=1) for g in u.groups]) for u in declare(*given)
+    ]
+    program = Program(task, RunLength(6, 3), Layout(jax.devices()[:1]))
+    state = program.init()
+    for is_clipped in (True, False):
+        before = jax.device_get(state.params)
+        state, report = program.step(state, BATCHES[0])
+        moved = optax.tree.norm(optax.tree.sub(state.params, before)) / report.metrics["lr"]
+        assert moved == pytest.approx(1e-3 if is_clipped else report.metrics["grad_norm"], rel=0.05)
 
 
 def test_dropout_differs_by_step_and_seed_but_not_by_devices():

@@ -69,7 +69,7 @@ class NeosrOptions(OptionFile):
             "name": self.name,
             "seed": self.manual_seed,
             "scale": self.scale,
-            "model": _network("network_g", self.network_g),
+            "model": self._generator(),
             "precision": half if self.use_amp else "float32",
             "matmul_precision": "default" if self.fast_matmul else "highest",
             "tile": {"size": self.val.tile} if self.val.tile > 0 else {},
@@ -85,6 +85,13 @@ class NeosrOptions(OptionFile):
                 "a new run takes only the weights of 'resume_state'. To keep the optimizers and "
                 f"the step, first run `jaxtrain import {state}` with these same flags."
             )
+
+    def _generator(self) -> Table:
+        """A test of weights that do not tell their mean takes neosr's, as it does there."""
+        model = _network("network_g", self.network_g)
+        has_mean = model["name"].startswith(("swinir", "hat")) or model.get("norm")
+        is_test = "train" not in self.datasets
+        return ({"rgb_mean": (0.5, 0.5, 0.5)} if has_mean and is_test else {}) | model
 
     def _training_set(self) -> tables.TrainingSet:
         return tables.TrainingSet.parse(self.datasets["train"], "datasets.train.")
@@ -184,7 +191,7 @@ class NeosrOptions(OptionFile):
             own = neosr_optimizers.from_neosr(table, train.scheduler, train.warmup_iter, table=key)
             own |= {k: updates(own[k]) for k in ("warmup_steps", "half_period") if own.get(k)}
             own["milestones"] = tuple(map(updates, own.get("milestones", ())))
-            return own | {"clip_grad": 1.0 if train.grad_clip and not train.sam else None}
+            return own | {"clip_grad": 1.0 if train.grad_clip else None}
 
         losses = dict(_loss(key, table) for key, table in (train.model_extra or {}).items())
         if len({self.network_d is None, train.optim_d is None, "gan" not in losses}) > 1:
@@ -198,6 +205,7 @@ class NeosrOptions(OptionFile):
             "match_lq_colors": train.match_lq_colors,
             "wavelet_start": updates(train.wavelet_init) if train.wavelet_guided else None,
             "sam_start": updates(train.sam_init) if train.sam else None,
+            "sam_clips": not train.sam,
             "eco": {
                 "enabled": train.eco,
                 "schedule": "sigmoid" if train.eco_schedule == "sigmoid" else "linear",

@@ -37,6 +37,11 @@ def from_neosr(slot: str, table: Mapping[str, Any]) -> tuple[str, dict[str, Any]
         known = list(_PIXEL_KEYS.get(ours["type"], ()))
     elif slot == "fdl":
         _translate_fdl(keys, where)
+        # neosr picks the network in any case of letters, but spares only this spelling its 0.01.
+        if keys.get("model") == "dinov2" != table["model"]:
+            ours["weight"] *= 0.01
+    elif slot == "mssim":
+        _translate_mssim(keys, where)
     elif slot == "perceptual":
         _translate_perceptual(keys, where)
 
@@ -70,6 +75,15 @@ def _translate_fdl(keys: dict[str, Any], where: str) -> None:
                 f"'{where}.model' is '{keys['model']}', a back end that jaxtrain lacks. Choose "
                 "from: dinov2, vgg."
             )
+
+
+def _translate_mssim(keys: dict[str, Any], where: str) -> None:
+    """`in_channels` counts the copies of the window, and no count that runs changes the loss."""
+    count = keys.pop("in_channels", 3)
+    if type(count) is not int or count < 1:
+        raise UsageError(
+            f"'{where}.in_channels' cannot be {count!r}. Give 3, or 1 for grey images."
+        )
 
 
 def _translate_perceptual(keys: dict[str, Any], where: str) -> None:

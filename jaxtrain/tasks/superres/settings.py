@@ -96,6 +96,8 @@ class SuperResolutionSettings(Settings):
     """The update, from 1, at which the discriminator starts to see wavelet bands, not colours."""
     sam_start: Count | None = None
     """The update, from 1, at which F-SAM starts. It doubles the cost of an update."""
+    sam_clips: bool = True
+    """Whether `clip_grad` of both networks still applies from `sam_start` on."""
     eco: EcoSettings = EcoSettings()
     metrics: MetricSettings = MetricSettings()
     tile: TileSettings = TileSettings()

@@ -77,12 +77,16 @@ class SuperResolution(Task):
     def updates(self, model: Networks, length: RunLength) -> Sequence[Update]:
         s, self._last_step = self.settings, length.steps
         sam: dict[str, Any] = {}
+        both: dict[str, Any] = {}
         if s.sam_start is not None:
-            sam = {"perturbation": friendly_sam(), "perturb_start": s.sam_start - 1}
+            both = {} if s.sam_clips else {"clip_end": s.sam_start - 1}
+            sam = both | {"perturbation": friendly_sam(), "perturb_start": s.sam_start - 1}
         groups = [create_group("generator", s.optimizer, model, length, prefix="net_g.", **sam)]
         if s.discriminator.name:
             own = s.discriminator_optimizer
-            groups.append(create_group("discriminator", own, model, length, prefix="net_d."))
+            groups.append(
+                create_group("discriminator", own, model, length, prefix="net_d.", **both)
+            )
         return [Update("model", Objective(s), groups)]
 
     def examples(self, split: str, *, training: bool) -> Examples:

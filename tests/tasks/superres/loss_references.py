@@ -32,6 +32,23 @@ def to_filters(kernel):
     return torch.tensor(np.asarray(kernel, np.float64)).permute(3, 2, 0, 1)
 
 
+def mssim(x, y, window, padding):
+    taps = torch.softmax(-((torch.arange(window).double() - window // 2) ** 2) / 4.5, 0)
+    kernel, product = torch.outer(taps, taps).expand(3, 1, -1, -1), 1
+
+    def mean(planes):
+        return functional.conv2d(planes, kernel, padding=padding, groups=3)
+
+    for level, power in enumerate((0.0448, 0.2856, 0.3001, 0.2363, 0.1333)):
+        both, each = mean(x) * mean(y), mean(x) ** 2 + mean(y) ** 2
+        ratio = (2 * (mean(x * y) - both) + 0.03**2) / (mean(x * x + y * y) - each + 0.03**2)
+        if level == 4:
+            ratio *= (2 * both + 0.01**2) / (each + 0.01**2)
+        product *= ratio.mean() ** power
+        x, y = (functional.avg_pool2d(z, 2, padding=[n % 2 for n in z.shape[2:]]) for z in (x, y))
+    return 1 - product
+
+
 def load_losses(**groups):
     """`ContentLosses` with its constants, as the trainer would bind them."""
     settings = LossSettings.parse(groups)

@@ -181,6 +181,7 @@ def test_wavelet_bands_are_circular_and_differentiable_below_the_filters_length(
     [
         ({"ff": {"patch_factor": 3}}, "does not divide the targets' 12 × 14"),
         ({"fdl": {}}, "'patch_size' of 4, needs targets of 43 pixels"),
+        ({"mssim": {"padding": 0}}, "targets of 161 pixels"),
         ({"fdl": {"model": "vgg"}}, "targets of 64 pixels"),
         ({"perceptual": {}}, "targets of 16 pixels"),
         ({"mssim": {"window_size": 4}}, "'mssim.window_size' cannot be 4: it should be odd"),
@@ -197,11 +198,27 @@ def test_settings_that_cannot_work_are_explained(groups, message):
         nnx.eval_shape(lambda x: values(settings_of(**groups), x, x), image)
 
 
+@pytest.mark.parametrize("padding", [(0, 0), (3, 0)])
+def test_mssim_pads_as_a_convolution_does(padding):
+    output, target = reference.image_pair(2, 33, 40)
+    settings = settings_of(mssim={"window_size": 3, "padding": padding})
+    expected = reference.mssim(*map(reference.to_torch, (output, target)), 3, padding)
+    found = jax.jit(lambda *pair: values(settings, *pair)["mssim"])(output, target)
+    assert found == pytest.approx(expected.item(), rel=1e-4)
+
+
 @pytest.mark.parametrize(
     ("slot", "table", "keys"),
     [
         ("pixel", {"type": "MSELoss", "reduction": "mean"}, {"weight": 1, "type": "mse"}),
         ("gan", {"type": "gan_loss"}, {"weight": 0.1}),
+        ("fdl", {"type": "fdl_loss", "model": "dinov2"}, {"weight": 1, "model": "dinov2"}),
+        ("fdl", {"type": "fdl_loss", "model": "DINOv2"}, {"weight": 0.01, "model": "dinov2"}),
+        (
+            "mssim",
+            {"type": "mssim_loss", "in_channels": 1, "padding": 0},
+            {"weight": 1, "padding": (0,)},
+        ),
         (
             "fdl",
             {"type": "fdl_loss", "model": "VGG", "loss_weight": 2, "vgg_weights": [1, 1, 1, 1, 0]},

@@ -66,6 +66,8 @@ class MssimSettings(Term):
     """(K2 × L)² steadies the ratio of the variances."""
     L: Positive = 1.0
     """The range of the pixels."""
+    padding: Annotated[Several[Count], pydantic.Field(max_length=2)] = ()
+    """The zeros around each scale: one number, or rows and columns. Half a window by default."""
 
 
 class FdlSettings(Term):

@@ -9,6 +9,7 @@ import numpy as np
 from flax import nnx
 from jax import Array
 
+from jaxtrain.errors import UsageError
 from jaxtrain.tasks.superres.losses.criteria import Images, Scalar, absolute, mean_penalty, root
 from jaxtrain.tasks.superres.losses.filtering import blur, gaussian
 from jaxtrain.tasks.superres.losses.settings import LdlSettings, MssimSettings
@@ -17,12 +18,12 @@ _LEVEL_POWERS = (0.0448, 0.2856, 0.3001, 0.2363, 0.1333)
 
 
 def mssim_loss(output: Images, target: Images, settings: MssimSettings) -> Scalar:
-    taps = gaussian(settings.window_size, settings.sigma)
+    _check_size(output, settings)
     c1, c2 = (settings.K1 * settings.L) ** 2, (settings.K2 * settings.L) ** 2
     x, y, product, shortfall = output, target, jnp.float32(1), jnp.float32(0)
     for level, power in enumerate(_LEVEL_POWERS, start=1):
         planes = jnp.concatenate([x, y, x * x + y * y, (x - y) ** 2], axis=-1)
-        mean_x, mean_y, squares, errors = jnp.split(blur(planes, taps, "constant"), 4, axis=-1)
+        mean_x, mean_y, squares, errors = jnp.split(_local_means(planes, settings), 4, axis=-1)
         # One minus the paper's ratios, which keeps the digits that tell similar images apart.
         mean_squares, bias = mean_x**2 + mean_y**2, (mean_x - mean_y) ** 2
         distance = (errors - bias) / (squares - mean_squares + c2)
@@ -35,6 +36,31 @@ def mssim_loss(output: Images, target: Images, settings: MssimSettings) -> Scala
         shortfall += jax.nn.relu(-similarity)
         x, y = _halve(x), _halve(y)
     return 1 - product + shortfall
+
+
+def _margins(settings: MssimSettings) -> list[int]:
+    """How far the padding of the rows and of the columns goes beyond half a window."""
+    half = settings.window_size // 2
+    padding = settings.padding or (half,)
+    return [padding[0] - half, padding[-1] - half]
+
+
+def _local_means(planes: Images, settings: MssimSettings) -> Images:
+    more, less = (
+        [(0, 0, 0), *((side(m, 0), side(m, 0), 0) for m in _margins(settings)), (0, 0, 0)]
+        for side in (max, min)
+    )
+    zero, taps = jnp.zeros((), planes.dtype), gaussian(settings.window_size, settings.sigma)
+    return jax.lax.pad(blur(jax.lax.pad(planes, zero, more), taps, "constant"), zero, less)
+
+
+def _check_size(images: Images, settings: MssimSettings) -> None:
+    for side, margin in zip(images.shape[1:3], _margins(settings), strict=True):
+        if side < (least := -2 * margin * 2 ** (len(_LEVEL_POWERS) - 1) + 1):
+            raise UsageError(
+                f"With this 'padding', the mssim loss needs targets of {least} pixels a side, and "
+                f"they have {side}. Raise 'data.patch_size', or leave 'padding' out."
+            )
 
 
 def _halve(images: Images) -> Images:
