@@ -5,11 +5,13 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
+import numpy as np
+
 from jaxtrain.console import log
 from jaxtrain.errors import UsageError, abridge
 from jaxtrain.interop.layout import Snapshot, Tensors
 
-_AVERAGE = re.compile(r"(^|[._])(ema|swa|averaged?)[._]", re.IGNORECASE)
+_AVERAGE = re.compile(r"(^|[._])(ema|swa|averaged?)[._](?!online)", re.IGNORECASE)
 
 
 def find_prefixes(names: Collection[str], tensors: Tensors) -> list[str]:
@@ -47,7 +49,13 @@ def extract(
             raise UsageError(
                 f"'finetune.prefix' is '{chosen}', but '{source}' has no model there. {remedy}."
             )
-    if len(own) > 1 and "" not in own:
+    # A module that has two names is saved under both.
+    differ = any(
+        not np.array_equal(weights.get(prefix + name, ()), weights.get(own[0] + name, ()))
+        for prefix in own[1:]
+        for name in names
+    )
+    if differ and "" not in own:
         raise UsageError(
             f"'{source}' holds the model {len(own)} times, under {_listed(own)}. Choose one, as in "
             f"--config.finetune.prefix={own[0].removesuffix('.')}."
@@ -66,7 +74,8 @@ def extract(
         return snapshot
     prefix = min(own, key=len)
     averages = [average for average in averages if average != prefix]
-    if len(averages) == 1 and not ema:
+    averages = averages if len(averages) == 1 and not ema else []
+    if averages:
         log.info(f"Found a moving average under '{averages[0]}'.")
         snapshot = replace(snapshot, ema=take(snapshot.weights, averages[0]))
     if prefix:

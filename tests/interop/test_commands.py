@@ -159,7 +159,8 @@ def under(prefix, tensors):
 
 
 def test_a_lightning_checkpoint_continues_with_its_average(unbroken, saved):
-    tensors = under("model.", saved["model"]) | under("model_ema.module.", saved["model_ema"])
+    tensors = under("model.", saved["model"]) | under("ema.ema_model.", saved["model_ema"])
+    tensors |= under("ema.online_model.", saved["model"])
     content = {
         "epoch": 0,
         "global_step": 3,

@@ -198,7 +198,8 @@ def test_clipping_ends_where_a_group_says():
         before = jax.device_get(state.params)
         state, report = program.step(state, BATCHES[0])
         moved = optax.tree.norm(optax.tree.sub(state.params, before)) / report.metrics["lr"]
-        assert moved == pytest.approx(1e-3 if is_clipped else report.metrics["grad_norm"], rel=0.05)
+        expected = 1e-3 if is_clipped else float(report.metrics["grad_norm"])
+        assert float(moved) == pytest.approx(expected, rel=0.05)
 
 
 def test_dropout_differs_by_step_and_seed_but_not_by_devices():
