@@ -190,7 +190,7 @@ class ArrayDataset(Dataset):
         stored: Any = data.images[index]
         if isinstance(stored, dict):
             return stored
-        decode = Decoder(settings.channels, settings.exif, settings.max_pixels)
+        decode = Decoder(settings.channels, settings.exif, settings.max_pixels, settings.bit_depth)
         try:
             image = decode(stored, data.images.name(index))
         except BrokenImageError as error:

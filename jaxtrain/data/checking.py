@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from itertools import combinations
 from typing import Any
 
+from jaxtrain.data.bit_depth import depth_problems
 from jaxtrain.data.dataset import Dataset
 from jaxtrain.data.decoding import BrokenImageError, Decoder
 from jaxtrain.data.images import Images
@@ -34,6 +35,10 @@ def check_dataset(
         notes += data.notes
         problems += data.problems
 
+    # Opening a split has looked at a sample, which may miss a few deep images among many others.
+    problems = problems or depth_problems(
+        decode, *(data.images for data in splits.values()), thorough=True
+    )
     digests: dict[str, dict[bytes, int]] = {name: {} for name in splits}
     for name, data in splits.items():
         for index, result in enumerate(_read_all(name, data.images, decode)):

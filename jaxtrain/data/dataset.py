@@ -6,6 +6,8 @@ from functools import cache, cached_property, partial
 
 import numpy as np
 
+from jaxtrain.data.bit_depth import depth_problems
+from jaxtrain.data.decoding import Decoder
 from jaxtrain.data.joining import join
 from jaxtrain.data.labelled import LabelledImages, Source
 from jaxtrain.data.reading import raise_problems
@@ -157,7 +159,11 @@ class Dataset:
 
     def _open(self, name: str) -> LabelledImages:
         if name not in self._opened:
-            self._opened[name] = self._with_expected_labels(self.source[name]())
+            data = self._with_expected_labels(self.source[name]())
+            decode = Decoder(max_pixels=self.settings.max_pixels, bit_depth=self.settings.bit_depth)
+            for problem in depth_problems(decode, data.images):
+                data = data.with_problem(problem)
+            self._opened[name] = data
         return self._opened[name]
 
     def _with_expected_labels(self, data: LabelledImages) -> LabelledImages:

@@ -11,8 +11,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from PIL import ExifTags, Image, ImageFile, ImageOps
+from PIL import ExifTags, Image, ImageFile, ImageOps, TiffImagePlugin
 
+from jaxtrain.data import image_headers as headers
 from jaxtrain.errors import UsageError
 
 Stored = str | bytes | np.ndarray
@@ -53,18 +54,89 @@ class Decoder:
     channels: int = 3
     exif: bool = True
     max_pixels: int = MAX_PIXELS
+    bit_depth: int | None = None
+    """The bits that 16-bit images hold. Without it, those that a file declares, or else all."""
 
     def __call__(self, stored: Stored, name: str, shrink: Shrink | None = None) -> Image.Image:
         with self.explaining(stored, name):
-            if isinstance(stored, np.ndarray):
-                image = Image.fromarray(stored)
-            else:
-                with self.open(stored) as image:
-                    if shrink and image.format == "JPEG":
-                        self._draft(image, shrink)
-                    self.load(image)
-            image, mode = _opaque(_eight_bits(image)), "L" if self.channels == 1 else "RGB"
+            image = _opaque(self._eight_bits(stored, shrink))
+            mode = "L" if self.channels == 1 else "RGB"
             return image if image.mode == mode else image.convert(mode)
+
+    def _eight_bits(self, stored: Stored, shrink: Shrink | None) -> Image.Image:
+        """Pillow's own conversion would clip deeper pixels, not scale them."""
+        if isinstance(stored, np.ndarray):
+            if stored.dtype in (np.uint8, bool):
+                return Image.fromarray(stored)
+            bits = 1 if stored.dtype.kind == "f" else self.bit_depth or 16
+            return _image(_scaled(np.atleast_3d(stored), bits, 255))
+        with self.open(stored) as image:
+            if headers.is_deep_grey(image) or self._needs_low_bytes(image):
+                return _image(self.deep_pixels(stored, 255))
+            if shrink and image.format == "JPEG":
+                self._draft(image, shrink)
+            self.load(image)
+            return image
+
+    def _needs_low_bytes(self, image: ImageFile.ImageFile) -> bool:
+        if not headers.is_deep_colour(image):
+            return False
+        bits = self.bit_depth or headers.significant_bits(image) or 16
+        return bits < 16 or "transparency" in image.info
+
+    def deep_pixels(self, stored: str | bytes, white: int) -> np.ndarray:
+        """Of a file with more than 8 bits, from 0 to `white`. Alpha is a second or fourth plane."""
+        with self.open(stored) as image:
+            bits, declared = headers.fixed_bits(image), headers.significant_bits(image)
+            is_negative, hidden = headers.is_negative(image), image.info.get("transparency")
+        samples = self._samples(stored)
+        if declared and _is_stretched(_colours(samples), declared):
+            bits = 16
+        pixels = _scaled(samples, bits or self.bit_depth or declared or 16, white)
+        if hidden is not None:
+            is_opaque = (samples != hidden).any(axis=-1)
+            return np.dstack([pixels, is_opaque * pixels.dtype.type(white)])
+        return white - pixels if is_negative else pixels
+
+    def peak(self, stored: Stored, name: str) -> int:
+        """The greatest value of a 16-bit image that does not declare its depth. 0 for others."""
+        if isinstance(stored, np.ndarray) and stored.dtype.kind in "iu" and stored.itemsize > 1:
+            return int(_colours(np.atleast_3d(stored)).max(initial=0))
+        if not isinstance(stored, str | bytes):
+            return 0
+        with self.explaining(stored, name), self.open(stored) as image:
+            is_colour = headers.is_deep_colour(image)
+            if not (is_colour or headers.is_deep_grey(image)):
+                return 0
+            if headers.fixed_bits(image) or headers.significant_bits(image):
+                return 0
+            if is_colour and headers.hides_low_bytes(image):
+                return int(_colours(np.asarray(image)).max()) << 8 | 255
+            return int(_colours(self._samples(stored)).max())
+
+    def _samples(self, stored: str | bytes) -> np.ndarray:
+        """A deep file's values as they are stored, but upright."""
+
+        def read(packing: str | None = None) -> np.ndarray:
+            with self.open(stored) as image:
+                if packing:
+                    headers.repack(image, packing)
+                self.load(image)
+                return np.atleast_3d(np.asarray(image))
+
+        with self.open(stored) as image:
+            if headers.is_deep_grey(image):
+                return read()
+            if headers.hides_low_bytes(image):
+                raise ValueError(
+                    "its 16 bits are in separate planes or premultiplied; save it as PNG"
+                )
+            packing = headers.packing(image)
+        if packing == "LA;16B":  # which has no other order, but four bytes as RGBA does
+            return read("RGBA").view(">u2").astype(np.uint16)
+        # Told that the bytes are in the other order, Pillow keeps the low ones.
+        is_big = packing.endswith("B") or (packing.endswith("N") and not np.little_endian)
+        return read(packing).astype(np.uint16) << 8 | read(packing[:-1] + ("L" if is_big else "B"))
 
     def _draft(self, image: ImageFile.ImageFile, shrink: Shrink) -> None:
         width, height = image.size
@@ -94,9 +166,14 @@ class Decoder:
         formats = [name for name in _FORMATS if name in Image.OPEN]
         source = io.BytesIO(stored) if isinstance(stored, bytes) else stored
         image = Image.open(source, formats=formats)
-        if image.width * image.height > self.max_pixels:
+        try:
+            if image.width * image.height > self.max_pixels:
+                raise Image.DecompressionBombError
+            if isinstance(image, TiffImagePlugin.TiffImageFile):
+                headers.prepare_tiff(image)
+        except Exception:
             image.close()
-            raise Image.DecompressionBombError
+            raise
         return image
 
     def load(self, image: Image.Image) -> None:
@@ -120,17 +197,44 @@ class Decoder:
             raise
         except Exception as error:  # damaged files make decoders raise every kind
             cause = getattr(error, "strerror", None) or str(error) or type(error).__name__
+            if "MAX_TEXT" in cause:
+                cause = f"its colour profile or text is over {headers.MAX_PROFILE_MIB} MiB"
         else:
             return
         raise BrokenImageError(name, cause) from None
 
 
-def deep_values(image: Image.Image, white: int) -> np.ndarray:
-    """The pixels of a grey image with more than 8 bits, rounded to a scale from 0 to `white`."""
-    pixels, own = np.asarray(image), 1 if image.mode == "F" else 65535
-    if not 0 <= pixels.min() <= pixels.max() <= own:
-        raise ValueError(f"its values run from {pixels.min()} to {pixels.max()}, not 0 to {own}")
-    return np.rint(pixels * (white / own)).astype(np.min_scalar_type(white))
+def _colours(samples: np.ndarray) -> np.ndarray:
+    """Without alpha."""
+    return samples[..., : 3 if samples.shape[2] > 2 else 1]
+
+
+def _scaled(samples: np.ndarray, bits: int, white: int) -> np.ndarray:
+    """From values of `bits` bits to a scale from 0 to `white`."""
+    colours, own = _colours(samples), 2**bits - 1
+    low, high = colours.min(), colours.max()
+    if not 0 <= low <= high <= own:
+        reason = f", as a 'data.bit_depth' of {bits} would have it" * (1 < bits < 16)
+        raise ValueError(f"its values run from {low} to {high}, not 0 to {own}{reason}")
+    pixels = np.empty(samples.shape, np.min_scalar_type(white))
+    for index, plane in enumerate(np.moveaxis(samples, -1, 0)):
+        # Alpha may have all 16 bits although the colours do not.
+        pixels[..., index] = np.rint(plane * (white / (own if plane.max() <= own else 65535)))
+    return pixels
+
+
+def _is_stretched(colours: np.ndarray, bits: int) -> bool:
+    """PNG asks that `bits` significant bits be scaled or shifted up to 16. Not all writers do."""
+    if colours.max() >> bits:
+        return True
+    values = np.unique(colours)
+    high = values >> (16 - bits)
+    is_scaled = np.abs(values - high * (65535 / (2**bits - 1))).max() <= 1
+    return bool(is_scaled or (values == high << (16 - bits)).all())
+
+
+def _image(pixels: np.ndarray) -> Image.Image:
+    return Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
 
 
 def _lies_on_its_side(image: ImageFile.ImageFile) -> bool:
@@ -154,11 +258,6 @@ def _orientation(image: Image.Image) -> object:
     return 1
 
 
-def _eight_bits(image: Image.Image) -> Image.Image:
-    """Pillow's own conversion would clip deeper pixels, not scale them."""
-    return Image.fromarray(deep_values(image, 255)) if image.mode.startswith(("I", "F")) else image
-
-
 def _opaque(image: Image.Image) -> Image.Image:
     if not image.has_transparency_data:
         return image
@@ -178,4 +277,9 @@ def _what_else(stored: Stored) -> str:
         return "it is a web page or other markup"
     if start[4:8] == b"ftyp":
         return "it is HEIC or a video, and must be converted to JPEG first"
+    if start.startswith(tuple(TiffImagePlugin.PREFIXES)):
+        return (
+            "it is a TIFF that is damaged, or whose samples cannot be unpacked, such as those of "
+            "10, 14 or 64 bits; save it with 8 or 16"
+        )
     return "its content is not that of an image"

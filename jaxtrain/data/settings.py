@@ -57,6 +57,8 @@ class SourceSettings(DataSettings):
     """Where `tfds/` and `hfds/` data sets are kept. Each library's own folder by default."""
     exif: bool = True
     """Turn photographs upright, as their EXIF data say. timm and torchvision do not."""
+    bit_depth: int | None = pydantic.Field(default=None, ge=8, le=16)
+    """The bits that 16-bit images hold, such as 10 or 12. Needed if they leave the top unused."""
     max_pixels: Operational[Size] = MAX_PIXELS
     """An image with more pixels is refused before it is decoded."""
     skip_broken: Operational[bool] = False

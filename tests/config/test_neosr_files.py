@@ -111,6 +111,11 @@ def test_a_test_file_scores_and_saves_the_images(capsys):
     saved = Image.open("experiments/results/mine/scans/a.png")
     np.testing.assert_array_equal(saved, pixels.repeat(2, 0).repeat(2, 1))
 
+    assert jaxtrain.train(jaxtrain.load_config("test.toml", {"tile.size": 32}))["last"]["count"]
+    Path("experiments/results/mine/scans/a.png").write_text("retouched")
+    with pytest.raises(jaxtrain.UsageError, match=r"a\.png' exists.*another 'image_dir'"):
+        jaxtrain.train(jaxtrain.load_config("test.toml", {"tile.size": 32}))
+
     Path("scans").symlink_to("in")
     with pytest.raises(jaxtrain.UsageError, match=r"would replace the input '.*in/a\.png'"):
         jaxtrain.train(jaxtrain.load_config("test.toml", {"image_dir": "."}))

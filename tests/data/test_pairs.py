@@ -97,6 +97,78 @@ def test_one_folder_called_train_among_subjects_is_no_split():
     assert len(data(val_split=None).train()) == 6
 
 
+@pytest.mark.parametrize(
+    "subjects",
+    [
+        ("steam train", "test tubes", "cats", "dogs"),
+        ("steam train", "test tubes"),
+        ("toy_train", "steam_train"),
+        ("test-tubes",),
+        ("ford gt", "train", "cats"),
+    ],
+)
+def test_a_word_in_a_subjects_name_makes_no_split(subjects):
+    for subject, letters in zip(subjects, ("abc", "def", "ghi", "jkl"), strict=False):
+        write(f"gt/{subject}/{{}}.png", None, letters)
+    trained, held = names(data().train()), names(data().sets("val")["val"])
+    assert len({*trained, *held}) == len(trained) + len(held) == 3 * len(subjects)
+
+
+@pytest.mark.parametrize(
+    "folders",
+    [
+        ("Training set", "test_images"),
+        ("DIV2K_train", "DIV2K_test"),
+        ("train_sharp", "val"),
+        ("train_800", "val_100"),
+    ],
+)
+def test_splits_with_longer_names_are_found(folders):
+    write(f"gt/{folders[0]}/{{}}.png", None)
+    write(f"gt/{folders[1]}/{{}}.png", None, "de")
+    assert (len(data().train()), names(data().sets("val")["val"])) == (3, ["d.png", "e.png"])
+
+
+def test_names_that_would_leave_most_images_out_are_refused():
+    for subject, letters in {"train": "ab", "test": "cd", "cats": "efg", "dogs": "hij"}.items():
+        write(f"gt/{subject}/{{}}.png", None, letters)
+    with pytest.raises(UsageError, match=r"not the 6 images of cats, dogs.*data\.layout"):
+        data().train()
+    assert [len(data(layout=layout).train()) for layout in ("flat", "words")] == [9, 2]
+
+
+def test_inputs_beside_unnamed_targets_are_not_taken_for_targets():
+    write("gt/original/{}.png", "gt/LR/{}x2.png")
+    with pytest.raises(UsageError, match=r"look like a pair.*data\.lq_source"):
+        data().train()
+
+
+def test_a_split_that_is_not_read_is_named():
+    for split, letters in {"train": "ab", "val": "c", "test": "d"}.items():
+        write(f"gt/{split}/{{}}.png", None, letters)
+    assert ["gt/test'" in note for note in data().check()[1]] == [True]
+
+
+def test_training_leaves_out_what_validation_has():
+    write(lq=None)
+    write("gt/mine/{}.png", None, "de")
+    assert names(data(val_sets="gt/mine").train()) == ["a.png", "b.png", "c.png"]
+    assert len(data(val_sets="gt/mine", train_on_val=True).train()) == 5
+    write_database("val.lmdb", {"other name": doubled(noise(ord("a")))})
+    assert "a.png" not in names(data(val_sets="val.lmdb").train())
+
+
+def test_a_copy_of_a_held_out_image_is_not_trained_on():
+    write(lq=None)
+    write("gt/{} (copy).png", None)
+    (held,), trained = names(data().sets("val")["val"]), names(data().train())
+    assert len(trained) == 4 and held[0] not in [name[0] for name in trained]
+    for split in ("train", "val"):
+        write(f"same/{split}/{{}}.png", None)
+    with pytest.raises(UsageError, match="Validation has every training image"):
+        data(source="same").train()
+
+
 @pytest.mark.parametrize(("hflip", "rot", "count"), [(0, 0, 1), (1, 0, 2), (0, 1, 4), (1, 1, 8)])
 def test_flips(hflip, rot, count):
     save("gt/a.png", noise(0, 8, 8))
@@ -211,7 +283,7 @@ def test_broken_images_are_listed_or_skipped():
     table, notes, problems = data(val_sets="again=gt").check()
     assert [row["set"] for row in table] == ["train", "again"]
     assert [("empty.png" in p, "cut.png" in p) for p in problems] == [(True, False), (False, True)]
-    assert "shares 3 images with training" in notes[0]
+    assert "shares 3 images with training" in notes[-1]
     paired = data(val_sets="again=gt", skip_broken=True)
     assert names(paired.sets("val")["again"]) == ["a.png", "b.png", "c.png"]
     index = names(paired.train()).index("cut.png")

@@ -198,6 +198,19 @@ def test_a_run_without_validation_finishes_and_draws_only_its_curves(base):
     assert [file.name for file in Path("run/figures").iterdir()] == ["curves.png"]
 
 
+def test_a_run_leaves_the_files_of_others_in_its_image_dir():
+    config = tiny.config(tiny.SUPERRES, image_dir="shown", save_images="always", figures=())
+    jaxtrain.train(config, "first")
+    mine = sorted(Path("shown").rglob("*_6.png"))[0]
+    for file in Path("shown").rglob("*_3.png"):
+        file.unlink()
+    before = mine.stat().st_mtime_ns
+    assert jaxtrain.train(config, "second")["finished"]
+    assert mine.stat().st_mtime_ns == before
+    assert {file.name[-6:] for file in Path("second/outputs").rglob("*.png")} == {"_6.png"}
+    assert list(Path("shown").rglob("*_3.png"))
+
+
 def test_a_report_on_other_sets_does_not_replace_the_runs_own(run):
     shutil.copytree(run, "run", ignore=shutil.ignore_patterns("evaluations"))
     Path("a").mkdir()

@@ -6,7 +6,7 @@ import pytest
 import scipy.ndimage
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
-from PIL import Image, ImageCms
+from PIL import Image, ImageCms, PngImagePlugin
 
 from jaxtrain import ownership
 from jaxtrain.data.decoding import Decoder
@@ -117,10 +117,10 @@ def test_on_devices_each_shape_compiles_once():
         np.testing.assert_allclose(results[index], doubled(image) / 255, atol=1e-6)
 
 
-def upscale(source, output, channels=3, **options):
+def upscale(source, output, channels=3, network=nearest, **options):
     files, tiles = find_images(Path(source)), TileSettings(size=16)
     options |= {"scale": 2, "multiple": 1, "settings": tiles, "decode": Decoder(channels)}
-    return upscale_files(HostRunner(), nearest, files, Path(output), **options)
+    return upscale_files(HostRunner(), network, files, Path(output), **options)
 
 
 @pytest.mark.parametrize("dtype", [np.uint8, np.uint16])
@@ -132,7 +132,8 @@ def test_grey_alpha_depth_and_profile_are_kept(dtype, channels, has_alpha):
     write_picture(Picture(colours, alpha, PROFILE), Path("a.png"))
     assert upscale("a.png", "b.png") == 1
     result = read_picture("b.png", Decoder())
-    np.testing.assert_array_equal(result.colours, doubled(colours), strict=True)
+    visible = np.s_[:, 20 * has_alpha :]
+    np.testing.assert_array_equal(result.colours[visible], doubled(colours)[visible], strict=True)
     assert result.profile == PROFILE
     if has_alpha:
         assert (result.alpha[:, :16] == 0).all() and (result.alpha[:, 24:] == white).all()
@@ -181,6 +182,89 @@ def test_every_name_gets_a_file_of_its_own_inside_the_folder():
     assert png_files(stems, Path("out"), "_7") == {
         name: Path(f"out/{stem}_7.png") for name, stem in stems.items()
     }
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+@pytest.mark.parametrize("dtype", [np.uint8, np.uint16])
+def test_the_colour_under_transparent_pixels_does_not_show(channels, dtype):
+    def blurred(_, batch):
+        return {"output": doubled(scipy.ndimage.uniform_filter(batch["lq"][0], (5, 5, 1)))[None]}
+
+    inside = np.hypot(*np.mgrid[-6:6, -6:6]) < 4
+    colour = np.array([200, 30, 90], dtype) * (np.iinfo(dtype).max // 255)
+    colours = np.where(inside[..., None], colour, noise(12, 12, 3, dtype=dtype))
+    write_picture(Picture(colours, inside * dtype(np.iinfo(dtype).max)), Path("a.png"))
+    upscale("a.png", "b.png", channels, blurred)
+    result = read_picture("b.png", Decoder())
+    assert np.unique(result.colours[result.alpha > 0], axis=0).tolist() == [colour.tolist()]
+
+
+@pytest.mark.parametrize("suffix", ["png", "jpg", "tif", "bmp", "webp"])
+@pytest.mark.parametrize("dtype", [np.uint8, np.uint16])
+def test_the_size_on_paper_is_kept(suffix, dtype):
+    write_picture(Picture(noise(4, 6, 3, dtype=dtype), dpi=(254, 127)), Path("a.png"))
+    upscale("a.png", f"b.{suffix}")
+    with Image.open(f"b.{suffix}") as image:
+        dpi = image.info.get("dpi") or (image.getexif()[282], image.getexif()[283])
+    assert tuple(map(float, dpi)) == pytest.approx((508, 254), rel=1e-5)
+
+
+def test_a_resolution_turns_with_its_image_and_none_is_invented():
+    Image.new("L", (6, 4)).save("a.tif", dpi=(254, 127), tiffinfo={274: 6})
+    Image.new("L", (6, 4)).save("b.tif")
+    assert [read_picture(f"{name}.tif", Decoder()).dpi for name in "ab"] == [(127, 254), None]
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.uint16])
+def test_gamma_is_kept_or_its_loss_refused(dtype):
+    def save(gamma):
+        info = PngImagePlugin.PngInfo()
+        info.add(b"gAMA", struct.pack(">I", gamma))
+        Image.fromarray(noise(4, 6, dtype=dtype)).save("a.png", pnginfo=info)
+
+    save(100_000)
+    upscale("a.png", "b.png")
+    with Image.open("b.png") as image:
+        assert image.info["gamma"] == 1
+    with pytest.raises(UsageError, match="would lose the image's gamma"):
+        upscale("a.png", "b.jpg")
+    save(45455)
+    assert upscale("a.png", "b.jpg") == 1
+
+
+@pytest.mark.parametrize("channels", [3, 4])
+def test_a_tiff_keeps_16_bits_of_colour(channels):
+    pixels = noise(600, 5, channels, dtype=np.uint16)
+    alpha = pixels[..., 3] if channels == 4 else None
+    write_picture(Picture(pixels[..., :3], alpha, PROFILE), Path("a.tif"))
+    result = read_picture("a.tif", Decoder())
+    np.testing.assert_array_equal(result.colours, pixels[..., :3], strict=True)
+    np.testing.assert_array_equal(result.alpha, alpha)
+    assert result.profile == PROFILE
+
+
+def test_inks_become_the_colours_that_their_profile_gives():
+    ramp = bytes(range(256))
+    table = b"mft1" + bytes(4) + bytes([4, 3, 2, 0]) + (np.eye(3) * 65536).astype(">i4").tobytes()
+    table += 4 * ramp + 16 * bytes([128, 128, 128]) + 3 * ramp  # any ink is a lightness of 50
+    header = struct.pack(">I4xI", 144 + len(table), 0x02100000) + b"prtrCMYKLab " + bytes(12)
+    tags = struct.pack(">I4sII", 1, b"A2B0", 144, len(table))
+    profile = (header + b"acsp").ljust(128, b"\0") + tags + table
+    Image.new("CMYK", (2, 2), (255, 0, 0, 0)).save("a.tif", icc_profile=profile)
+    picture = read_picture("a.tif", Decoder())
+    assert (picture.colours[0, 0].tolist(), picture.profile) == ([119, 119, 119], None)
+
+
+def test_further_pages_are_named(capsys):
+    Image.new("L", (2, 2)).save("a.tif", save_all=True, append_images=[Image.new("L", (2, 2))])
+    assert upscale("a.tif", "b.png") == 1
+    assert "first of the pages or frames of 'a.tif'" in capsys.readouterr().err
+
+
+def test_ten_bits_in_sixteen_are_refused_without_their_depth():
+    Image.fromarray(np.full((4, 4), 1023, np.uint16)).save("a.png")
+    with pytest.raises(UsageError, match="bit_depth"):
+        upscale("a.png", "b.png")
 
 
 def test_a_grey_network_keeps_the_colours():

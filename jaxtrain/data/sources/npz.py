@@ -10,8 +10,10 @@ from pathlib import Path
 
 import numpy as np
 
+from jaxtrain.data.bit_depth import peak_problems
 from jaxtrain.data.images import PixelArray, Scan, is_folder
 from jaxtrain.data.labelled import LabelledImages, Source, encode, numbers
+from jaxtrain.data.reading import raise_problems
 from jaxtrain.data.settings import SourceSettings
 from jaxtrain.data.sources.splits import WHOLE, family, family_in, splits_among
 from jaxtrain.data.text import clean
@@ -69,7 +71,7 @@ def _splits(path: Path, default: str, settings: SourceSettings) -> Source:
         for split, own in by_split.items()
     }
     splits = {
-        split: partial(_read, path, images, labels, groups)
+        split: partial(_read, path, images, labels, groups, settings.bit_depth)
         for split, (images, labels, groups) in found.items()
         if images and labels
     }
@@ -106,13 +108,15 @@ def _words(key: str) -> list[str]:
     return [word for word in re.split(r"[\W_]+", key.lower()) if not family(word)]
 
 
-def _read(path: Path, image_key: str, label_key: str, group_key: str | None) -> LabelledImages:
+def _read(
+    path: Path, image_key: str, label_key: str, group_key: str | None, bit_depth: int | None
+) -> LabelledImages:
     with _archive(path) as archive:
         pixels, labels = archive[image_key], archive[label_key]
         names = next((_texts(archive[key]) for key in _CLASSES if key in archive), [])
         groups = np.array(_texts(archive[group_key])) if group_key else None
     origin = f"{path}:{image_key}"
-    images = PixelArray(_as_images(pixels, origin), origin)
+    images = PixelArray(_as_images(pixels, origin, bit_depth), origin)
     labels = labels[:, 0] if labels.shape[1:] == (1,) else labels
     if labels.shape[:1] != pixels.shape[:1] or labels.ndim > 2:
         raise UsageError(
@@ -144,7 +148,7 @@ def _texts(array: np.ndarray) -> list[str]:
     return [clean(v.decode(errors="replace") if isinstance(v, bytes) else str(v)) for v in values]
 
 
-def _as_images(pixels: np.ndarray, origin: str) -> np.ndarray:
+def _as_images(pixels: np.ndarray, origin: str, bit_depth: int | None) -> np.ndarray:
     """Bytes, with the channels last."""
     if pixels.ndim == 4 and pixels.shape[1] in (1, 3) and pixels.shape[3] not in (1, 3, 4):
         pixels = pixels.transpose(0, 2, 3, 1)
@@ -157,6 +161,10 @@ def _as_images(pixels: np.ndarray, origin: str) -> np.ndarray:
         )
     if pixels.dtype == np.uint8:
         return pixels
+    if pixels.dtype == np.uint16 and not bit_depth and (peak := int(pixels.max())) > 255:
+        raise_problems(peak_problems(peak, f"The 16-bit images of '{origin}'"))
+    if pixels.dtype.kind in "iu" and bit_depth not in (None, 16):
+        return pixels  # which the decoder scales
     if pixels.dtype.kind in "biuf":
         low, high = pixels.min(), pixels.max()
         white = 1 if high <= 1 else 65535 if high > 255 and pixels.dtype == np.uint16 else 255

@@ -1,13 +1,15 @@
 """Whether pairs can be read, and have the sizes that a run needs."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from jaxtrain.data import reading
+from jaxtrain.data.bit_depth import depth_problems
 from jaxtrain.data.decoding import BrokenImageError, Decoder
 from jaxtrain.data.superres.pairs import Listing, Pair
 from jaxtrain.data.superres.settings import PairSettings
+from jaxtrain.data.superres.stores import Items
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,14 @@ class PairChecks:
         if not (result.pairs or result.problems):
             result.problems.append(f"No image of the set is left. {result.notes[-1]}")
         return result
+
+    def with_depth(self, listing: Listing, *, thorough: bool) -> Listing:
+        """With a problem if the targets or the inputs hold fewer bits than their files."""
+        problems = list(listing.problems)
+        for side in zip(*((pair.gt, pair.lq) for pair in listing.pairs), strict=True):
+            items = Items(list(filter(None, side)))
+            problems += depth_problems(self.decode, items, thorough=thorough)
+        return replace(listing, problems=problems)
 
     def _misfit(self, pair: Pair, *, training: bool) -> str | None:
         scale, patch = self.scale, self.settings.patch_size

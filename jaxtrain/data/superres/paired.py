@@ -1,6 +1,7 @@
 """The data of a super-resolution run: training patches, and sets of whole images."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -15,6 +16,7 @@ from jaxtrain.data.superres import photos
 from jaxtrain.data.superres.checking import PairChecks
 from jaxtrain.data.superres.degradations import DegradationSettings
 from jaxtrain.data.superres.layout import Roots, find_roots
+from jaxtrain.data.superres.overlap import without_validation
 from jaxtrain.data.superres.pairs import Listing, Pair, WholeImages, list_pairs
 from jaxtrain.data.superres.patches import Patches
 from jaxtrain.data.superres.settings import PHOTOS, PairSettings, ValSet
@@ -30,11 +32,14 @@ class PairedData:
         self, settings: PairSettings, scale: int, degradations: DegradationSettings
     ) -> None:
         self.settings, self.scale, self.degradations = settings, scale, degradations
-        self.decode = Decoder(settings.channels, settings.exif, settings.max_pixels)
+        self.decode = Decoder(
+            settings.channels, settings.exif, settings.max_pixels, settings.bit_depth
+        )
         self._checks = PairChecks(settings, scale, degradations.enabled, self.decode)
         self._listed: dict[tuple[Roots, str | None], Listing] = {}
         self._sets: dict[str, dict[str, WholeImages]] = {}
         self._heard: set[str] = set()
+        self._is_checking = False
 
     def splits(self) -> list[str]:
         """Those that the source itself has."""
@@ -55,6 +60,7 @@ class PairedData:
     def check(self) -> tuple[list[dict[str, Any]], list[str], list[str]]:
         """Read every image. Gives a row for each set, notes, and what would stop a run."""
         settings, table, notes, problems = self.settings, [], [], []
+        self._is_checking = True
         listings = [(settings.train_split, self._trained)]
         if settings.val_split:
             listings += self._evaluated(settings.val_split, thorough=False).items()
@@ -93,7 +99,9 @@ class PairedData:
         settings = self.settings
         gt = _existing(settings.source, "data.source")
         lq = None if settings.lq_source is None else _existing(settings.lq_source, "data.lq_source")
-        return find_roots(gt, lq, self.scale, (settings.train_split, settings.val_split))
+        return find_roots(
+            gt, lq, self.scale, (settings.train_split, settings.val_split), settings.layout
+        )
 
     def _trained(self) -> Listing:
         listing = self._select(self.settings.train_split, degraded=self.degradations.enabled)
@@ -102,7 +110,35 @@ class PairedData:
                 f"'{self.settings.source}' has only inputs, such as '{first.lq.label}'. Training "
                 "needs targets: set 'data.source' to them."
             )
+        if not self.settings.train_on_val:
+            are_named = bool(self.settings.val_sets)
+            listing = without_validation(listing, self._validated(), are_named=are_named)
+        listing = replace(listing, notes=[*listing.notes, *self._unused()])
         return self._checks.measure(listing, training=True)
+
+    def _validated(self) -> list[Pair]:
+        """All of them, so that a limit on validation does not change what is trained on."""
+        settings, pairs = self.settings, []
+        if settings.val_split:
+            for entry in settings.val_sets or [None]:
+                with suppress(UsageError):  # which opening that set raises
+                    pairs += (
+                        self._named(entry) if entry else self._select(settings.val_split)
+                    ).pairs
+        return pairs
+
+    def _unused(self) -> list[str]:
+        """A note for each split of the source that the run does not read."""
+        settings, available = self.settings, self.splits()
+        if settings.source == PHOTOS or len(available) == 1:
+            return []
+        wanted = settings.train_split, None if settings.val_sets else settings.val_split
+        used = [find_split(name, available) for name in wanted if name]
+        return [
+            f"The run does not read '{roots.gt or roots.lq}', which is the split '{name}'."
+            for name, roots in self._roots.items()
+            if name not in used
+        ]
 
     def _evaluated(self, split: str, *, thorough: bool = True) -> dict[str, Callable[[], Listing]]:
         settings = self.settings
@@ -124,7 +160,7 @@ class PairedData:
         gt, lq = (
             _existing(root, "data.val_sets") if root else None for root in (entry.gt, entry.lq)
         )
-        roots = find_roots(gt, lq, self.scale)
+        roots = find_roots(gt, lq, self.scale, layout=self.settings.layout)
         split = next(iter(roots)) if len(roots) == 1 else choose_split("val", roots, gt or lq)
         return self._list(roots[split])
 
@@ -185,11 +221,14 @@ class PairedData:
 
     def _list(self, roots: Roots, meta_info: str | None = None) -> Listing:
         if (roots, meta_info) not in self._listed:
-            self._listed[roots, meta_info] = list_pairs(
+            listing = list_pairs(
                 roots,
                 scale=self.scale,
                 template=self.settings.lq_template,
                 meta_info=Path(meta_info) if meta_info else None,
+            )
+            self._listed[roots, meta_info] = self._checks.with_depth(
+                listing, thorough=self._is_checking
             )
         return self._listed[roots, meta_info]
 

@@ -1,16 +1,21 @@
-"""Image files with all that upscaling keeps: grey, alpha, 16 bits and the colour profile."""
+"""Image files with all that upscaling keeps: grey, alpha, 16 bits, colour space and resolution."""
 
+import io
 import struct
 import zlib
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from itertools import accumulate
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from PIL import Image, ImageFile, TiffImagePlugin
+from PIL import ExifTags, Image, ImageCms, ImageFile, PngImagePlugin
+from PIL import TiffImagePlugin as Tiff
 
 from jaxtrain.console import log
-from jaxtrain.data.decoding import Decoder, deep_values
+from jaxtrain.data import image_headers as headers
+from jaxtrain.data.decoding import Decoder
 from jaxtrain.errors import UsageError
 from jaxtrain.files import replacing
 
@@ -22,6 +27,10 @@ class Picture:
     alpha: np.ndarray | None = None
     """(height, width), of the same type."""
     profile: bytes | None = None
+    dpi: tuple[float, float] | None = None
+    """Across and down."""
+    colour_chunks: dict[bytes, bytes] = field(default_factory=dict)
+    """A PNG's other ways to state its colour space, such as its gamma."""
 
 
 class _Format(NamedTuple):
@@ -29,9 +38,12 @@ class _Format(NamedTuple):
     options: dict[str, Any]
     has_alpha: bool = True
     longest: int = 2**31 - 1
+    most_dpi: float = 0.0254 * (2**31 - 1)
 
 
-_JPEG = _Format("JPEG", {"quality": 95, "subsampling": 0}, has_alpha=False, longest=65500)
+_JPEG = _Format(
+    "JPEG", {"quality": 95, "subsampling": 0}, has_alpha=False, longest=65500, most_dpi=65535
+)
 _TIFF = _Format("TIFF", {"compression": "tiff_adobe_deflate"})
 _FORMATS = {
     ".png": _Format("PNG", {}),
@@ -45,29 +57,35 @@ _FORMATS = {
 
 _ROWS_AT_ONCE = 256
 
+# The numbers of each chunk for sRGB, which a file without any is taken to be.
+_SRGB = {
+    b"gAMA": (45455,),
+    b"cHRM": (31270, 32900, 64000, 33000, 30000, 60000, 15000, 6000),
+    b"cICP": (0x010D0001,),
+}
+
 
 def read_picture(path: str, decode: Decoder) -> Picture:
     """Upright. Of an animation or of several pages, the first."""
     with decode.explaining(path, path), decode.open(path) as image:
-        info, mode, packing = dict(image.info), image.mode, _deep_packing(image)
-        if packing:
-            pixels = _read_deep(path, packing, decode)
-        elif mode.startswith(("I", "F")):
-            decode.load(image)
-            pixels = deep_values(image, 65535)[..., None]
+        # A profile of inks does not describe the colours that they were turned into.
+        profile = None if image.mode in ("CMYK", "LAB") else image.info.get("icc_profile")
+        chunks, dpi = headers.png_chunks(image, b"sRGB", *_SRGB), _dpi(image)
+        stored_width = getattr(image, "tag_v2", {}).get(Tiff.IMAGEWIDTH, image.width)
+        if headers.is_deep_grey(image) or headers.is_deep_colour(image):
+            pixels = decode.deep_pixels(path, 65535)
         else:
             decode.load(image)
-            base = "L" if mode in ("1", "L", "LA", "La") else "RGB"
-            converted = image.convert(base + "A" * image.has_transparency_data)
+            base = "L" if image.mode in ("1", "L", "LA", "La") else "RGB"
+            converted = _without_inks(image).convert(base + "A" * image.has_transparency_data)
             pixels = np.atleast_3d(np.asarray(converted))
-    # A profile of inks does not describe the colours that they were turned into.
-    profile = None if mode in ("CMYK", "LAB") else info.get("icc_profile")
+    if dpi and pixels.shape[1] != stored_width:  # it lay on its side
+        dpi = dpi[1], dpi[0]
+    if profile:
+        chunks.pop(b"sRGB", None)  # PNG allows only one of the two
     if pixels.shape[2] in (2, 4):
-        return Picture(pixels[..., :-1], pixels[..., -1], profile)
-    if "transparency" in info:  # one colour of a deep image
-        is_opaque = (pixels != info["transparency"]).any(axis=-1)
-        return Picture(pixels, is_opaque * np.uint16(65535), profile)
-    return Picture(pixels, None, profile)
+        return Picture(pixels[..., :-1], pixels[..., -1], profile, dpi, chunks)
+    return Picture(pixels, None, profile, dpi, chunks)
 
 
 def check_format(picture: Picture, path: Path, scale: int = 1) -> None:
@@ -77,6 +95,10 @@ def check_format(picture: Picture, path: Path, scale: int = 1) -> None:
     is_opaque = picture.alpha is None or picture.alpha.min() == np.iinfo(picture.alpha.dtype).max
     if not (is_opaque or kind.has_alpha):
         raise UsageError(f"'{path}' would lose the image's transparency. Write a .png.")
+    if kind.name != "PNG" and not _is_plain_without_chunks(picture):
+        raise UsageError(f"'{path}' would lose the image's gamma or colour space. Write a .png.")
+    if kind.name == "BMP" and picture.profile and b"sRGB" not in picture.profile:
+        raise UsageError(f"'{path}' would lose the image's colour profile. Write a .png.")
     if max(picture.colours.shape[:2]) * scale > kind.longest:
         raise UsageError(f"'{path}' can be {kind.longest:,} pixels long at most. Write a .png.")
 
@@ -86,60 +108,111 @@ def write_picture(picture: Picture, path: Path) -> None:
     kind, pixels = _FORMATS[path.suffix.lower()], picture.colours
     if picture.alpha is not None and kind.has_alpha:
         pixels = np.dstack([pixels, picture.alpha])
-    is_deep_png = pixels.dtype == np.uint16 and kind.name == "PNG"
-    if pixels.dtype == np.uint16 and not is_deep_png and (kind, pixels.shape[2]) != (_TIFF, 1):
-        log.warning(f"'{path}' gets 8 of the image's 16 bits. A .png would keep them.")
+    if pixels.dtype == np.uint16 and kind.name not in ("PNG", "TIFF"):
+        log.warning(f"'{path}' gets 8 of the image's 16 bits. A .png or .tif would keep them.")
         pixels = np.rint(pixels / np.float32(257)).astype(np.uint8)
+    if picture.dpi and max(picture.dpi) > kind.most_dpi:
+        picture = replace(picture, dpi=None)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with replacing(path) as temporary:
-            if is_deep_png:
-                _write_deep_png(pixels, picture.profile, temporary)
+            if pixels.dtype == np.uint16 and kind.name == "PNG":
+                _write_deep_png(pixels, picture, temporary)
+            elif pixels.dtype == np.uint16 and pixels.shape[2] > 1:
+                _write_deep_tiff(pixels, picture, temporary)
             else:
                 image = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
-                image.save(temporary, kind.name, icc_profile=picture.profile, **kind.options)
+                image.save(temporary, kind.name, **kind.options, **_metadata(picture, kind))
     except OSError as error:
         raise UsageError(
             f"Cannot write '{path}': {error.strerror or error}. Choose another --output."
         ) from None
 
 
-def _deep_packing(image: ImageFile.ImageFile) -> str | None:
-    """Pillow's name for the layout of 16-bit channels of which it would keep the high bytes."""
-    if image.format not in ("PNG", "TIFF") or image.mode not in ("RGB", "RGBA"):
-        return None
-    arguments: Any = image.tile[0].args
-    packing = arguments if isinstance(arguments, str) else arguments[0]
-    if isinstance(image, TiffImagePlugin.TiffImageFile):
-        is_deep = image.tag_v2.get(TiffImagePlugin.BITSPERSAMPLE, (8,))[0] == 16
-        is_planar = image.tag_v2.get(TiffImagePlugin.PLANAR_CONFIGURATION) == 2
-        if is_deep and (is_planar or packing.startswith("RGBa")):
-            raise ValueError("its 16 bits are in separate planes or premultiplied; save it as PNG")
-    return packing if ";16" in packing else None
+def _without_inks(image: Image.Image) -> Image.Image:
+    """CMYK as sRGB, by its profile. Pillow's plain formula is far from the colours of a print."""
+    if image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
+        with suppress(ImageCms.PyCMSError):  # a damaged profile is no reason to refuse sound pixels
+            screen = ImageCms.createProfile("sRGB")
+            return (
+                ImageCms.profileToProfile(image, io.BytesIO(profile), screen, outputMode="RGB")
+                or image
+            )
+    return image
 
 
-def _read_deep(path: str, packing: str, decode: Decoder) -> np.ndarray:
-    """Told that the bytes are in the other order, Pillow keeps the low ones."""
-
-    def read(packing: str) -> np.ndarray:
-        with decode.open(path) as image:
-            image.tile = [
-                tile._replace(args=(packing, *tile.args[1:]))
-                if isinstance(tile.args, tuple)
-                else tile._replace(args=packing)
-                for tile in image.tile
-            ]
-            decode.load(image)
-            return np.asarray(image)
-
-    if packing == "LA;16B":  # which has no other order, but four bytes as RGBA does
-        return read("RGBA").view(">u2").astype(np.uint16)
-    is_big = packing.endswith("B") or (packing.endswith("N") and not np.little_endian)
-    return read(packing).astype(np.uint16) << 8 | read(packing[:-1] + ("L" if is_big else "B"))
+def _dpi(image: ImageFile.ImageFile) -> tuple[float, float] | None:
+    across, down = map(float, image.info.get("dpi", (0, 0)))
+    return (across, down) if across > 1 and down > 1 else None  # Pillow has 1 for a TIFF without
 
 
-def _write_deep_png(pixels: np.ndarray, profile: bytes | None, path: Path) -> None:
+def _is_plain_without_chunks(picture: Picture) -> bool:
+    """Whether it looks the same in a format that has none. cICP wins over all else."""
+    chunks = picture.colour_chunks
+    if b"cICP" in chunks:
+        return chunks[b"cICP"] == struct.pack(">I", *_SRGB[b"cICP"])
+    if picture.profile or b"sRGB" in chunks:
+        return True
+    return all(
+        abs(int.from_bytes(content[4 * place : 4 * place + 4], "big") - usual) <= 1000
+        for name, content in chunks.items()
+        for place, usual in enumerate(_SRGB[name])
+    )
+
+
+def _resolution_tags(picture: Picture) -> dict[int, Any]:
+    if not picture.dpi:
+        return {}
+    tags = ExifTags.Base
+    return {
+        tags.XResolution: picture.dpi[0],
+        tags.YResolution: picture.dpi[1],
+        tags.ResolutionUnit: 2,
+    }
+
+
+def _metadata(picture: Picture, kind: _Format) -> dict[str, Any]:
+    """As options of Pillow's `save`."""
+    options: dict[str, Any] = {"icc_profile": picture.profile}
+    if kind.name == "PNG":
+        options["pnginfo"] = PngImagePlugin.PngInfo()
+        for name, content in picture.colour_chunks.items():
+            options["pnginfo"].add(name, content)
+    if picture.dpi and kind.name == "WEBP":  # which has no other place for it
+        options["exif"] = Image.Exif()
+        options["exif"].update(_resolution_tags(picture))
+    return options | {"dpi": picture.dpi} if picture.dpi else options
+
+
+def _write_deep_tiff(pixels: np.ndarray, picture: Picture, path: Path) -> None:
     """Pillow writes 16 bits only for plain grey."""
+    height, width, channels = pixels.shape
+    strips = [
+        zlib.compress(pixels[first : first + _ROWS_AT_ONCE].astype("<u2").tobytes())
+        for first in range(0, height, _ROWS_AT_ONCE)
+    ]
+    lengths = [len(strip) for strip in strips]
+    if sum(lengths) + len(picture.profile or b"") > 2**32 - 2**20:
+        raise OSError("a TIFF holds 4 GiB at most")
+    tags = Tiff.ImageFileDirectory_v2()
+    tags.update(_resolution_tags(picture))
+    tags[Tiff.IMAGEWIDTH], tags[Tiff.IMAGELENGTH] = width, height
+    tags[Tiff.SAMPLESPERPIXEL], tags[Tiff.BITSPERSAMPLE] = channels, (16,) * channels
+    tags[Tiff.COMPRESSION] = Tiff.COMPRESSION_INFO_REV["tiff_adobe_deflate"]
+    tags[Tiff.PHOTOMETRIC_INTERPRETATION] = 2 if channels > 2 else 1
+    tags[Tiff.ROWSPERSTRIP], tags[Tiff.STRIPBYTECOUNTS] = _ROWS_AT_ONCE, tuple(lengths)
+    tags[Tiff.STRIPOFFSETS] = tuple(accumulate(lengths[:-1], initial=0))  # from the tags' end
+    if channels in (2, 4):
+        tags[Tiff.EXTRASAMPLES] = 2  # alpha, not premultiplied
+    if picture.profile:
+        tags[Tiff.ICCPROFILE] = picture.profile
+    with path.open("wb") as file:
+        tags.save(file)
+        file.writelines(strips)
+
+
+def _write_deep_png(pixels: np.ndarray, picture: Picture, path: Path) -> None:
+    """Likewise."""
     height, width, channels = pixels.shape
     with path.open("wb") as file:
 
@@ -150,8 +223,12 @@ def _write_deep_png(pixels: np.ndarray, profile: bytes | None, path: Path) -> No
         file.write(b"\x89PNG\r\n\x1a\n")
         colour_type = {1: 0, 2: 4, 3: 2, 4: 6}[channels]
         chunk(b"IHDR", struct.pack(">IIBBxxx", width, height, 16, colour_type))
-        if profile:
-            chunk(b"iCCP", b"ICC profile\0\0" + zlib.compress(profile))
+        if picture.profile:
+            chunk(b"iCCP", b"ICC profile\0\0" + zlib.compress(picture.profile))
+        for name, content in picture.colour_chunks.items():
+            chunk(name, content)
+        if picture.dpi:
+            chunk(b"pHYs", struct.pack(">IIB", *(round(d / 0.0254) for d in picture.dpi), 1))
         packer, stride = zlib.compressobj(), 2 * channels
         for first in range(0, height, _ROWS_AT_ONCE):
             rows = pixels[first : first + _ROWS_AT_ONCE].astype(">u2", order="C").view(np.uint8)

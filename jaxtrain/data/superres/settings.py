@@ -63,6 +63,9 @@ class ValSet(Options):
 class PairSettings(DataSettings):
     source: str = PHOTOS
     """The targets: a folder, an LMDB or `photos`. Sub-folders of splits and of inputs are found."""
+    layout: Literal["auto", "words", "flat"] = "auto"
+    """Which sub-folders are splits, targets or inputs. `words` takes each with such a word in its
+    name, and leaves out the others. `flat` takes none, and reads every image."""
     lq_source: str | None = None
     """The inputs, likewise. Without any, they are made by bicubic shrinking or `degradations`."""
     lq_template: str = "{}"
@@ -73,6 +76,8 @@ class PairSettings(DataSettings):
     """Sets to validate on, in place of the source's: `NAME=GT`, `NAME=GT:LQ` or `NAME=:LQ`."""
     val_fraction: float = pydantic.Field(default=0.05, gt=0, lt=1)
     """The share of the images, up to 100, that is held out when there is no validation set."""
+    train_on_val: bool = False
+    """Also train on the files that validation has, and on copies of them."""
     split_seed: Count = 0
     """Decides that hold-out, and the images that a limit keeps."""
     val_samples: Size | None = None
@@ -87,6 +92,8 @@ class PairSettings(DataSettings):
     """Whether images are read as grey or in colour. The networks follow it."""
     exif: bool = True
     """Turn photographs upright, as their EXIF data say."""
+    bit_depth: int | None = pydantic.Field(default=None, ge=8, le=16)
+    """The bits that 16-bit images hold, such as 10 or 12. Needed if they leave the top unused."""
     max_pixels: Operational[Size] = MAX_PIXELS
     """An image with more pixels is refused before it is decoded."""
     skip_broken: Operational[bool] = False

@@ -1,7 +1,7 @@
 """Where the images of one side of the pairs are kept: files, an LMDB, or memory."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -57,10 +57,32 @@ class Record(Item):
         with _reading(self.database) as transaction:
             return bytes(transaction.get(self.key, b"")[:limit])
 
+    def middle(self, count: int) -> tuple[int, bytes]:
+        """Its length, and `count` bytes from half-way on."""
+        with _reading(self.database) as transaction:
+            content = transaction.get(self.key, b"")
+            return len(content), bytes(content[len(content) // 2 :][:count])
+
     def size(self, decode: Decoder) -> tuple[int, int]:
         with suppress(BrokenImageError):  # only a long header needs more to be read
             return decode.size(self.stored(_HEADER_BYTES), self.label)
         return decode.size(self.stored(), self.label)
+
+
+@dataclass(frozen=True)
+class Items:
+    """As `Images`."""
+
+    items: Sequence[Item]
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+    def __getitem__(self, index: int) -> Stored:
+        return self.items[index].stored()
+
+    def name(self, index: int) -> str:
+        return self.items[index].label
 
 
 def is_database(root: Path) -> bool:

@@ -70,7 +70,7 @@ class Preprocessing(Options):
         return Image.Resampling[self.interpolation.upper()]
 
     def decoder(self, data: ImageSettings) -> Decoder:
-        return Decoder(self.channels, self.exif, data.max_pixels)
+        return Decoder(self.channels, self.exif, data.max_pixels, data.bit_depth)
 
     def train_transform(self, data: ImageSettings) -> TrainTransform:
         return TrainTransform(

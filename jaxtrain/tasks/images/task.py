@@ -11,11 +11,13 @@ from PIL import Image
 
 from jaxtrain.abilities import Findings, Row
 from jaxtrain.console import log
+from jaxtrain.data.bit_depth import depth_problems
 from jaxtrain.data.checking import check_dataset
 from jaxtrain.data.dataset import Dataset, sound
 from jaxtrain.data.images import ImageFiles, Images
 from jaxtrain.data.labelled import LabelledImages
 from jaxtrain.data.loading import ImageExamples
+from jaxtrain.data.reading import raise_problems
 from jaxtrain.errors import UsageError
 from jaxtrain.results.tables import write_table
 from jaxtrain.task import Arrays, Forward, HostArrays, Runner, Task
@@ -71,7 +73,9 @@ class ImageTask(Task):
         return source
 
     def unlabelled(self, paths: Sequence[str]) -> ImageExamples:
-        return self.present(ImageFiles(paths))
+        examples = self.present(ImageFiles(paths))
+        raise_problems(depth_problems(examples.decode, examples.images))
+        return examples
 
     def present(
         self,

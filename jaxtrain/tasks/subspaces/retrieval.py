@@ -13,7 +13,7 @@ from jaxtrain.console import log
 from jaxtrain.data.dataset import sound
 from jaxtrain.data.decoding import Decoder
 from jaxtrain.data.fingerprints import Fingerprints, fingerprint
-from jaxtrain.data.images import ImageFiles, Images, Scan
+from jaxtrain.data.images import Images, Scan
 from jaxtrain.data.labelled import LabelledImages
 from jaxtrain.data.settings import is_named
 from jaxtrain.errors import UsageError, abridge
@@ -91,7 +91,7 @@ def retrieve(
         | ({} if match is None else {"match": match})
         for rank, (name, score, match) in enumerate(zip(names, scores, matches, strict=True), 1)
     ]
-    decode = Decoder(3, task.preprocessing.exif, data.max_pixels)
+    decode = Decoder(3, task.preprocessing.exif, data.max_pixels, data.bit_depth)
     best = [_thumbnail(decode(p.images[i], p.images.name(i))) for _, p, i in found[:shown]]
     sheet = contact_sheet(title, best, names[:shown], scores[:shown], matches[:shown])
     return Report(metrics, {"ranking": table}, {"contact_sheet": sheet})
@@ -125,7 +125,8 @@ def _open(
     if not (files or splits):
         raise UsageError(f"'{source}' holds no images to rank. {cause}")
     log.info(f"Ranking without labels, and so without an average precision: {cause}")
-    return [_Candidates(ImageFiles(files))] if files else [_Candidates(d.images) for d in splits]
+    parts = [task.unlabelled(files)] if files else splits
+    return [_Candidates(part.images) for part in parts]
 
 
 def _matches(query: Query, data: LabelledImages) -> np.ndarray:

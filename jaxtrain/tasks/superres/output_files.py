@@ -44,6 +44,16 @@ def check_writable(files: Collection[Path], inputs: Iterable[str], key: str) -> 
             raise UsageError(f"'{folder}' is a file, not a folder. Choose another {key}.")
 
 
+def first_foreign(files: Iterable[Path]) -> Path | None:
+    """The first that is there already, and that the rule of `ownership` protects."""
+    for file in files:
+        try:
+            ownership.check(file)
+        except UsageError:
+            return file
+    return None
+
+
 def _stem(name: str) -> str:
     return name.rpartition(".")[0] if name.lower().endswith(SUFFIXES) else name
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -142,13 +143,16 @@ class SuperResolution(Task):
         self, runner: Runner, images: validation.ValidationImages, *, is_last: bool
     ) -> list[validation.Row]:
         s, folder, files = self.settings, runner.output, []
-        # A run that only evaluates has no folder of its own.
-        if s.image_dir and (folder or (s.evaluate_only and job.is_primary())):
-            folder = Path(s.image_dir).expanduser()
-        if folder and (s.save_images == "always" or (s.save_images == "last" and is_last)):
-            files = images.output_files(folder, f"_{runner.step}" if runner.step else "")
-        outputs = upscale_all(runner, _upscale, images, **self._tiling)
-        rows = validation.score_images(images, outputs, self._metrics, files)
+        tag = f"_{runner.step}" if runner.step else ""
+        with ExitStack() as stack:
+            if s.save_images == "always" or (s.save_images == "last" and is_last):
+                # A run that only evaluates has no folder of its own.
+                if s.image_dir and (folder or (s.evaluate_only and job.is_primary())):
+                    wanted = Path(s.image_dir).expanduser()
+                    folder = stack.enter_context(images.claiming(wanted, tag, folder))
+                files = images.output_files(folder, tag) if folder else []
+            outputs = upscale_all(runner, _upscale, images, **self._tiling)
+            rows = validation.score_images(images, outputs, self._metrics, files)
         if files and s.evaluate_only:
             log.info(f"The upscaled images are in '{folder}'.")
         return rows

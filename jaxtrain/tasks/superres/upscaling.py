@@ -5,12 +5,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
+import scipy.ndimage
 from PIL import Image
 
 from jaxtrain.cluster.job import is_primary
 from jaxtrain.console import log
+from jaxtrain.data.bit_depth import depth_problems
 from jaxtrain.data.decoding import BrokenImageError, Decoder
-from jaxtrain.data.images import SUFFIXES
+from jaxtrain.data.images import SUFFIXES, ImageFiles
+from jaxtrain.data.reading import raise_problems
 from jaxtrain.data.superres.pictures import Picture, check_format, read_picture, write_picture
 from jaxtrain.errors import UsageError
 from jaxtrain.task import Forward, Runner
@@ -34,6 +37,7 @@ def upscale_files(
 ) -> int:
     """Write to the file `output`, or to PNG files under it by their names. Returns how many."""
     targets, jobs = _choose_targets(files, output), []
+    raise_problems(depth_problems(decode, ImageFiles(list(files.values())), thorough=True))
     # Reading everything first costs little beside a network, and no run then stops half-way.
     for name, target in targets.items():
         try:
@@ -44,6 +48,10 @@ def upscale_files(
             log.warning(f"{error.problem} Skipped.")
             continue
         check_format(picture, target, scale)
+        with decode.open(files[name]) as image:
+            # The further images of a camera's JPEG are previews and depth maps.
+            if getattr(image, "is_animated", False) and image.format != "MPO":
+                log.warning(f"Only the first of the pages or frames of '{files[name]}' is taken.")
         jobs.append(_Job(files[name], target, picture.colours.shape, picture.colours.dtype))
     if not jobs:
         raise UsageError(f"All {len(files):,} images are broken. Replace them.")
@@ -87,10 +95,22 @@ class _Inputs:
         return height, width
 
     def lq(self, index: int) -> np.ndarray:
-        colours = read_picture(self.jobs[index].source, self.decode).colours
+        colours = _visible_colours(read_picture(self.jobs[index].source, self.decode))
         if colours.shape[2] > self.decode.channels:
             return _rounded(colours @ _LUMA[:, None], colours.dtype)
         return np.broadcast_to(colours, (*self.size(index), self.decode.channels))
+
+
+def _visible_colours(picture: Picture) -> np.ndarray:
+    """A transparent pixel takes the nearest visible colour, as its own would seep into the edge."""
+    if picture.alpha is None or picture.alpha.all():
+        return picture.colours
+    if not picture.alpha.any():
+        return np.zeros_like(picture.colours)
+    rows, columns = scipy.ndimage.distance_transform_edt(
+        picture.alpha == 0, return_distances=False, return_indices=True
+    )
+    return picture.colours[rows, columns]
 
 
 def _completed(source: Picture, upscaled: np.ndarray) -> Picture:
@@ -102,11 +122,14 @@ def _completed(source: Picture, upscaled: np.ndarray) -> Picture:
         return np.asarray(image.resize((width, height), Image.Resampling.BICUBIC))
 
     if source.colours.shape[2] > channels:  # a grey network has upscaled the luma alone
-        chroma = np.moveaxis(source.colours, -1, 0) - source.colours @ _LUMA
+        colours = _visible_colours(source)
+        chroma = np.moveaxis(colours, -1, 0) - colours @ _LUMA
         planes = [_rounded(upscaled[..., 0] + enlarged(c), upscaled.dtype) for c in chroma]
         upscaled = np.dstack(planes)
     alpha = None if source.alpha is None else _rounded(enlarged(source.alpha), upscaled.dtype)
-    return replace(source, colours=upscaled, alpha=alpha)
+    scale = height // len(source.colours)
+    dpi = source.dpi and (source.dpi[0] * scale, source.dpi[1] * scale)  # the same size on paper
+    return replace(source, colours=upscaled, alpha=alpha, dpi=dpi)
 
 
 def _rounded(values: np.ndarray, dtype: np.dtype) -> np.ndarray:

@@ -1,7 +1,8 @@
 """Scores of whole images, over several sets."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
@@ -9,16 +10,20 @@ from typing import Any, Self
 import numpy as np
 from PIL import Image
 
+from jaxtrain import ownership
+from jaxtrain.console import log
 from jaxtrain.data.examples import Example
 from jaxtrain.data.fingerprints import Fingerprints
 from jaxtrain.data.superres.pairs import Pair, WholeImages, fingerprint_pairs
+from jaxtrain.errors import UsageError
 from jaxtrain.results.files import writing
-from jaxtrain.tasks.superres.output_files import check_writable, png_files
+from jaxtrain.tasks.superres.output_files import check_writable, first_foreign, png_files
 
 Metrics = Mapping[str, Callable[[np.ndarray, np.ndarray], float]]
 Row = dict[str, str | float]
 
 _CROP = 48
+_PLACE = "'image_dir' or --output"
 
 
 @dataclass(frozen=True)
@@ -48,15 +53,40 @@ class ValidationImages:
 
     def output_files(self, folder: Path, tag: str) -> list[Path]:
         """`folder/SET/NAME{tag}.png` for each image."""
+        files = self._files(folder, tag)
+        check_writable(files, self._inputs, _PLACE)
+        return files
+
+    @contextmanager
+    def claiming(self, image_dir: Path, tag: str, own: Path | None) -> Iterator[Path]:
+        """The folder to write to. In `image_dir`, a run replaces only what it wrote itself.
+
+        `own` is the run's folder for outputs. It stands in, as a refusal would end the training.
+        """
+        files = self._files(image_dir, tag)
+        with ownership.guarding("train", overwrite=True):
+            check_writable(files, self._inputs, _PLACE)
+        with ownership.guarding(f"train {own.resolve()}" if own else "train", overwrite=False):
+            if not (foreign := first_foreign(files)):
+                yield image_dir
+                return
+        cause = f"'{foreign}' exists, and is not an unchanged result of this run."
+        if not own:
+            raise UsageError(f"{cause} Move it, or choose another 'image_dir'.")
+        log.warning(f"{cause} The images go to '{own}', and not to 'image_dir'.")
+        yield own
+
+    @property
+    def _inputs(self) -> list[str]:
+        return [item.label for pair in self.pairs for item in (pair.gt, pair.lq) if item]
+
+    def _files(self, folder: Path, tag: str) -> list[Path]:
         sets = {name: images for name, images, _ in self.items}
         named = {
             name: png_files([pair.name for pair in images.pairs], folder / name, tag)
             for name, images in sets.items()
         }
-        files = [named[name][images.name(i)] for name, images, i in self.items]
-        inputs = [item.label for pair in self.pairs for item in (pair.gt, pair.lq) if item]
-        check_writable(files, inputs, "'image_dir' or --output")
-        return files
+        return [named[name][images.name(i)] for name, images, i in self.items]
 
     def size(self, index: int) -> tuple[int, int]:
         _, images, i = self.items[index]
