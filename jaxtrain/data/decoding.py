@@ -72,7 +72,7 @@ class Decoder:
             return _image(_scaled(np.atleast_3d(stored), bits, 255))
         with self.open(stored) as image:
             if headers.is_deep_grey(image) or self._needs_low_bytes(image):
-                return _image(self.deep_pixels(stored, 255))
+                return _image(self.deep_pixels(image, stored, 255))
             if shrink and image.format == "JPEG":
                 self._draft(image, shrink)
             self.load(image)
@@ -84,12 +84,13 @@ class Decoder:
         bits = self.bit_depth or headers.significant_bits(image) or 16
         return bits < 16 or "transparency" in image.info
 
-    def deep_pixels(self, stored: str | bytes, white: int) -> np.ndarray:
-        """Of a file with more than 8 bits, from 0 to `white`. Alpha is a second or fourth plane."""
-        with self.open(stored) as image:
-            bits, declared = headers.fixed_bits(image), headers.significant_bits(image)
-            is_negative, hidden = headers.is_negative(image), image.info.get("transparency")
-        samples = self._samples(stored)
+    def deep_pixels(
+        self, image: ImageFile.ImageFile, stored: str | bytes, white: int
+    ) -> np.ndarray:
+        """Of an open file with more than 8 bits, from 0 to `white`. Any alpha is the last plane."""
+        bits, declared = headers.fixed_bits(image), headers.significant_bits(image)
+        is_negative, hidden = headers.is_negative(image), image.info.get("transparency")
+        samples = self._samples(image, stored)
         if declared and _is_stretched(_colours(samples), declared):
             bits = 16
         pixels = _scaled(samples, bits or self.bit_depth or declared or 16, white)
@@ -112,26 +113,23 @@ class Decoder:
                 return 0
             if is_colour and headers.hides_low_bytes(image):
                 return int(_colours(np.asarray(image)).max()) << 8 | 255
-            return int(_colours(self._samples(stored)).max())
+            return int(_colours(self._samples(image, stored)).max())
 
-    def _samples(self, stored: str | bytes) -> np.ndarray:
+    def _samples(self, image: ImageFile.ImageFile, stored: str | bytes) -> np.ndarray:
         """A deep file's values as they are stored, but upright."""
 
-        def read(packing: str | None = None) -> np.ndarray:
-            with self.open(stored) as image:
-                if packing:
-                    headers.repack(image, packing)
-                self.load(image)
-                return np.atleast_3d(np.asarray(image))
+        def read(packing: str) -> np.ndarray:
+            with self.open(stored) as again:
+                headers.repack(again, packing)
+                self.load(again)
+                return np.asarray(again)
 
-        with self.open(stored) as image:
-            if headers.is_deep_grey(image):
-                return read()
-            if headers.hides_low_bytes(image):
-                raise ValueError(
-                    "its 16 bits are in separate planes or premultiplied; save it as PNG"
-                )
-            packing = headers.packing(image)
+        if headers.is_deep_grey(image):
+            self.load(image)
+            return np.asarray(image)[..., None]
+        if headers.hides_low_bytes(image):
+            raise ValueError("its 16 bits are in separate planes or premultiplied; save it as PNG")
+        packing = headers.packing(image)
         if packing == "LA;16B":  # which has no other order, but four bytes as RGBA does
             return read("RGBA").view(">u2").astype(np.uint16)
         # Told that the bytes are in the other order, Pillow keeps the low ones.

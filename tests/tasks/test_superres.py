@@ -199,7 +199,7 @@ def test_a_run_without_validation_finishes_and_draws_only_its_curves(base):
 
 
 def test_a_run_leaves_the_files_of_others_in_its_image_dir():
-    config = tiny.config(tiny.SUPERRES, image_dir="shown", save_images="always", figures=())
+    config = tiny.config(tiny.SUPERRES, image_dir="shown", save_images="always", eval_every=3)
     jaxtrain.train(config, "first")
     mine = sorted(Path("shown").rglob("*_6.png"))[0]
     for file in Path("shown").rglob("*_3.png"):

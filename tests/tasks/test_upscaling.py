@@ -246,13 +246,22 @@ def test_a_tiff_keeps_16_bits_of_colour(channels):
 def test_inks_become_the_colours_that_their_profile_gives():
     ramp = bytes(range(256))
     table = b"mft1" + bytes(4) + bytes([4, 3, 2, 0]) + (np.eye(3) * 65536).astype(">i4").tobytes()
-    table += 4 * ramp + 16 * bytes([128, 128, 128]) + 3 * ramp  # any ink is a lightness of 50
+    lightness = [255, *[0] * 7, 128, *[0] * 7]  # cyan alone is a middle grey
+    table += 4 * ramp + b"".join(bytes([value, 128, 128]) for value in lightness) + 3 * ramp
     header = struct.pack(">I4xI", 144 + len(table), 0x02100000) + b"prtrCMYKLab " + bytes(12)
     tags = struct.pack(">I4sII", 1, b"A2B0", 144, len(table))
     profile = (header + b"acsp").ljust(128, b"\0") + tags + table
     Image.new("CMYK", (2, 2), (255, 0, 0, 0)).save("a.tif", icc_profile=profile)
     picture = read_picture("a.tif", Decoder())
     assert (picture.colours[0, 0].tolist(), picture.profile) == ([119, 119, 119], None)
+
+
+def test_a_bmp_takes_no_other_profile_than_srgb():
+    Image.new("RGB", (2, 2)).save("a.png", icc_profile=PROFILE)
+    assert upscale("a.png", "b.bmp") == 1
+    Image.new("RGB", (2, 2)).save("a.png", icc_profile=b"Display P3")
+    with pytest.raises(UsageError, match="would lose the image's colour profile"):
+        upscale("a.png", "b.bmp")
 
 
 def test_further_pages_are_named(capsys):

@@ -73,7 +73,7 @@ def read_picture(path: str, decode: Decoder) -> Picture:
         chunks, dpi = headers.png_chunks(image, b"sRGB", *_SRGB), _dpi(image)
         stored_width = getattr(image, "tag_v2", {}).get(Tiff.IMAGEWIDTH, image.width)
         if headers.is_deep_grey(image) or headers.is_deep_colour(image):
-            pixels = decode.deep_pixels(path, 65535)
+            pixels = decode.deep_pixels(image, path, 65535)
         else:
             decode.load(image)
             base = "L" if image.mode in ("1", "L", "LA", "La") else "RGB"
@@ -97,7 +97,9 @@ def check_format(picture: Picture, path: Path, scale: int = 1) -> None:
         raise UsageError(f"'{path}' would lose the image's transparency. Write a .png.")
     if kind.name != "PNG" and not _is_plain_without_chunks(picture):
         raise UsageError(f"'{path}' would lose the image's gamma or colour space. Write a .png.")
-    if kind.name == "BMP" and picture.profile and b"sRGB" not in picture.profile:
+    # A profile's name may be in UTF-16.
+    is_srgb = not picture.profile or b"sRGB" in picture.profile.replace(b"\0", b"")
+    if kind.name == "BMP" and not is_srgb:
         raise UsageError(f"'{path}' would lose the image's colour profile. Write a .png.")
     if max(picture.colours.shape[:2]) * scale > kind.longest:
         raise UsageError(f"'{path}' can be {kind.longest:,} pixels long at most. Write a .png.")
