@@ -153,7 +153,7 @@ def test_training_leaves_out_what_validation_has():
     write(lq=None)
     write("gt/mine/{}.png", None, "de")
     assert names(data(val_sets="gt/mine").train()) == ["a.png", "b.png", "c.png"]
-    assert len(data(val_sets="gt/mine", train_on_val=True).train()) == 5
+    assert len(data(val_sets="gt/mine", allow_overlap=True).train()) == 5
     write_database("val.lmdb", {"other name": doubled(noise(ord("a")))})
     assert "a.png" not in names(data(val_sets="val.lmdb").train())
 

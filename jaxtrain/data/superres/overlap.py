@@ -38,7 +38,7 @@ def without_validation(listing: Listing, validated: Sequence[Pair], *, are_named
     if not kept:
         problem = (
             f"Validation has every training image, such as {shared[0]}, so its scores would "
-            "flatter. Validate on other images, or set --config.data.train_on_val."
+            "flatter. Validate on other images, or set --config.data.allow_overlap."
         )
         return replace(listing, problems=[*listing.problems, problem])
     note = f"Training leaves out {len(shared):,} images that validation has, such as {shared[0]}."

@@ -110,7 +110,7 @@ class PairedData:
                 f"'{self.settings.source}' has only inputs, such as '{first.lq.label}'. Training "
                 "needs targets: set 'data.source' to them."
             )
-        if not self.settings.train_on_val:
+        if not self.settings.allow_overlap:
             are_named = bool(self.settings.val_sets)
             listing = without_validation(listing, self._validated(), are_named=are_named)
         listing = replace(listing, notes=[*listing.notes, *self._unused()])

@@ -76,8 +76,6 @@ class PairSettings(DataSettings):
     """Sets to validate on, in place of the source's: `NAME=GT`, `NAME=GT:LQ` or `NAME=:LQ`."""
     val_fraction: float = pydantic.Field(default=0.05, gt=0, lt=1)
     """The share of the images, up to 100, that is held out when there is no validation set."""
-    train_on_val: bool = False
-    """Also train on the files that validation has, and on copies of them."""
     split_seed: Count = 0
     """Decides that hold-out, and the images that a limit keeps."""
     val_samples: Size | None = None
