@@ -17,6 +17,7 @@ from jaxtrain.errors import UsageError, reporting_a_full_disk
 from jaxtrain.experiments.conduct import Experiment
 from jaxtrain.experiments.hooks import users_callbacks
 from jaxtrain.settings import with_global_batch
+from jaxtrain.stored.importing import import_if_new
 from jaxtrain.tasks import create_task
 from jaxtrain.training import memory
 from jaxtrain.training.callbacks import Callback
@@ -93,6 +94,9 @@ def train_in_job(
                 if gpus or file:
                     raise UsageError("'evaluate_only' has no training step for --target or --hlo.")
                 return evaluate_only(task, users_callbacks(settings, callbacks), dry_run=dry_run)
+            if settings.init_resumes and settings.init_from and not (dry_run or settings.debug):
+                import_if_new(settings, workdir, overwrite=use["overwrite"])
+                use["overwrite"] = False
             experiment = Experiment(task, workdir, callbacks, **use)
             return experiment.rehearse(gpus, file) if dry_run else experiment.conduct(watch)
 

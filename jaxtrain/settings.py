@@ -121,6 +121,8 @@ class Settings(Options):
     """Validate, draw and predict with the average alone, if there is one."""
     init_from: str | None = None
     """The first weights: a run, a checkpoint, a PyTorch or safetensors file, or `hf://OWNER/NAME`."""
+    init_resumes: Operational[bool] = False
+    """A new run also takes the optimizer state and step of that file, as `jaxtrain import` does."""
     init_weights: Literal["raw", "ema"] = "raw"
     """Which set `init_from` and `jaxtrain import` take, of a source that has a moving average."""
     log_every: Operational[Size] = 10

@@ -50,6 +50,7 @@ def import_run(
     weights_only: bool = False,
     new_discriminator: bool = False,
     overwrite: bool = False,
+    trains_next: bool = False,
 ) -> Path:
     """Make the run, and return its folder. `source` is a file or `hf://OWNER/NAME`."""
     task = create_task(config)
@@ -98,10 +99,25 @@ def import_run(
         log.info(f"Imported step {step} into '{folder.path}'.")
         if length and step >= length.steps:
             log.info(f"The config's run has {length.steps:,} updates, so this one is finished.")
-        else:
+        elif not trains_next:
             flags = shlex.join([f"--config={folder.config}", f"--workdir={folder.path}"])
             log.info(f"To continue training: python -m jaxtrain.main {flags}")
     return folder.path
+
+
+def import_if_new(settings: Settings, workdir: str | Path | None, *, overwrite: bool) -> None:
+    """For `init_resumes`: afterwards the folder has a checkpoint that training resumes."""
+    folder = RunFolder(workdir) if workdir else RunFolder.default(settings)
+    if folder.steps() and not overwrite:
+        return
+    source = str(settings.init_from)
+    if jax.process_count() > 1:
+        raise UsageError(
+            f"A job of several processes cannot import '{source}'. First run `jaxtrain import "
+            f"{shlex.quote(source)}` with the same config and --workdir, and with 'batch_size' "
+            "set to that of the whole job. Then start the job without --overwrite."
+        )
+    import_run(source, settings.to_json(), folder.path, overwrite=overwrite, trains_next=True)
 
 
 def store_run(

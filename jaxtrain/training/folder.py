@@ -238,6 +238,8 @@ def _changes(stored: dict[str, Any], settings: Settings) -> dict[str, str]:
         return {name: f"{name!r} is named there, and not here" for name in sorted(foreign)}
     earlier = type(settings).parse(migration.upgrade(stored, type(settings)))
     before, now = earlier.decisive(), settings.decisive()
+    if "init_resumes" in stored:  # an older run may have been imported, or not
+        before["init_resumes"], now["init_resumes"] = earlier.init_resumes, settings.init_resumes
     return _losses(earlier, settings) | {
         key: f"{key}: {before.get(key)!r} there, {now.get(key)!r} here"
         for key in before | now

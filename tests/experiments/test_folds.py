@@ -54,6 +54,13 @@ def test_stratified_folds_keep_proportions_and_groups():
     assert [labels[folds == fold].sum() for fold in (1, 2, 3)] == [4, 4, 4]
 
 
+def test_default_folds_keep_every_class_and_whole_groups():
+    labels, groups = np.repeat([0, 1, 2], 20), np.arange(60) % 10
+    assert all(len(set(labels[cut({}, labels=labels) == fold])) == 3 for fold in (1, 2, 3))
+    for known in ({}, {"labels": labels}):
+        assert len(set(zip(groups, cut({}, groups=groups, **known), strict=True))) == 10
+
+
 def test_grouped_folds_are_ranges_of_groups_in_their_first_order():
     assert (
         cut({"fold_kind": "grouped"}, groups=np.array(list("zbya") * 15)).tolist()

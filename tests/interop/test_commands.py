@@ -251,3 +251,12 @@ def test_float16_that_would_overflow_is_refused(saved, capsys):
     assert import_run(saved) == 0
     assert tiny.command("export", "run", "--output=out.pt", "--dtype=float16") == 2
     assert "cannot hold the values of norm.running_var" in capsys.readouterr().err
+
+
+def test_init_resumes_imports_once_and_then_resumes(unbroken, capsys):
+    flags = tiny.flags(**SETTINGS, init_from=unbroken / "half.pt", init_resumes=True)
+    for _ in range(2):
+        assert tiny.command("train", "--workdir=run", *flags) == 0
+    assert tiny.losses("run") == tiny.losses(unbroken)[3:]
+    assert tiny.command("train", "--workdir=run", *flags, "--noconfig.init_resumes") == 2
+    assert "init_resumes: True there, False here" in capsys.readouterr().err

@@ -1,6 +1,6 @@
 """Programs written against a release keep working, and what it stored keeps opening.
 
-Never regenerate `format_1` or remove a line of `surface.txt` to make these pass.
+Never regenerate a `format_N` folder or remove a line of `surface.txt` to make these pass.
 """
 
 import json
@@ -11,14 +11,19 @@ import numpy as np
 import pytest
 
 import jaxtrain
+from jaxtrain import migration
+from jaxtrain.schema import flatten
 from jaxtrain.stored.opening import open_run
+from jaxtrain.tasks import find_task
 from jaxtrain.training.checkpoint import name_arrays
+from jaxtrain.training.folder import RunFolder
 from tests import tiny
 from tests.promises import surface
 
 # Finished runs. Between them they hold every kind of state: buffers, a loss scale, an average, a
 # task's memory, a pool, fitted minterms, and the moments of SGD, Adam and the schedule-free rules.
-FORMAT_1 = Path(__file__).with_name("format_1")
+HERE = Path(__file__).parent
+STORED = sorted(str(path.relative_to(HERE)) for path in HERE.glob("format_*/*"))
 
 
 def test_the_public_surface_only_grows():
@@ -27,9 +32,17 @@ def test_the_public_surface_only_grows():
     assert not current - released, "Release these with: python -m tests.promises.surface"
 
 
-@pytest.mark.parametrize("name", ["topomoe", "dnw", "superres", "subspaces"])
-def test_a_run_of_format_1_opens_whole(name, capsys):
-    run = shutil.copytree(FORMAT_1 / name, "run")
+@pytest.mark.parametrize("name", STORED)
+def test_each_key_that_a_stored_run_lacks_has_a_migration(name):
+    stored = json.loads((HERE / name / "config.json").read_text())
+    schema = find_task(stored["task"]).Settings
+    upgraded = migration.upgrade(stored, schema)
+    assert flatten(schema.parse(upgraded).to_json()).keys() == flatten(upgraded).keys()
+
+
+@pytest.mark.parametrize("name", STORED)
+def test_a_stored_run_opens_whole(name, capsys):
+    run = shutil.copytree(HERE / name, "run")
     stored = open_run(run)
     shapes = {key: a.shape for key, a in name_arrays(stored.program.abstract_state).items()}
     assert shapes == stored.checkpoint.shapes
@@ -39,8 +52,9 @@ def test_a_run_of_format_1_opens_whole(name, capsys):
     assert tiny.command("export", run, "--output=weights.safetensors") == 0
 
 
-def test_a_run_of_format_1_resumes():
-    whole = FORMAT_1 / "topomoe"
+@pytest.mark.parametrize("name", ["format_1/topomoe", "format_2/dnw"])
+def test_a_stored_run_resumes(name):
+    whole = HERE / name
     run = Path(shutil.copytree(whole, "run"))
     shutil.rmtree(run / "checkpoints/6")
     assert jaxtrain.train(jaxtrain.load_config("run/config.json"), run)["finished"]
@@ -49,3 +63,13 @@ def test_a_run_of_format_1_resumes():
     ours, theirs = (tiny.rows(folder, "val")[-1] for folder in (run, whole))
     assert ours.pop("split") == theirs.pop("split")
     assert ours == pytest.approx(theirs, rel=1e-4)
+
+
+def test_the_config_that_began_a_run_finds_it_and_keeps_its_defaults():
+    """Such a config lacks the later keys, and leaves `fold_kind` to the release."""
+    config = json.loads((HERE / "format_1/topomoe/config.json").read_text())
+    del config["fold_kind"]
+    folder = RunFolder.default(find_task(config["task"]).Settings.parse(config))
+    shutil.copytree(HERE / "format_1/topomoe", folder.path)
+    assert jaxtrain.train(config)["finished"]
+    assert folder.rows() == RunFolder(HERE / "format_1/topomoe").rows()

@@ -92,3 +92,27 @@ def test_starting_over_deletes_all_that_was_written_and_nothing_else():
     assert left == sorted(Path(name).name for name in names)
     assert not RunFolder("run").steps()
     assert not Path("run/tensorboard").exists()
+
+
+def test_a_damaged_config_is_named(run, capsys):
+    (run / "config.json").write_text('{"task": ')
+    assert tiny.command("train", "--workdir=run", *tiny.flags(**ALL)) == 2
+    assert "config.json' is damaged" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", ["metrics.jsonl", "train.log"])
+def test_a_full_disk_gets_one_message(run, capsys, name):
+    shutil.rmtree(run / "checkpoints/6")
+    (run / name).unlink()
+    full = "/dev/full"
+    opened = Path.open
+
+    def open_full(path, mode="r", *args, **kwargs):
+        is_full = path.name == name and mode[0] in "aw"
+        return opened(Path(full) if is_full else path, mode, *args, **kwargs)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Path, "open", open_full)
+        status = tiny.command("train", "--workdir=run", *tiny.flags(**ALL))
+    errors = capsys.readouterr().err
+    assert (status, "The disk is full" in errors, "Traceback" in errors) == (4, True, False)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
-from jaxtrain.config.originals.schema import OptionFile, weights_alone, without_effect
+from jaxtrain.config.originals.schema import OptionFile, without_effect
 from jaxtrain.config.originals.syntax import YAML_SUFFIXES, Reader, is_yaml
 from jaxtrain.errors import UsageError, suggest
 from jaxtrain.models.dnw.options import GraphKind, Setting
@@ -125,6 +125,7 @@ class DNWExperiment(OptionFile):
             "data": self._data(),
             "optimizer": self._optimizer(),
             "init_from": self.resume or self.use_graph or None,
+            "init_resumes": bool(self.resume),
             "finetune": {"rewind_to": None if self.resume else self.use_init or None},
             "evaluate_only": self.evaluate,
             "keep_initial": True,
@@ -139,8 +140,6 @@ class DNWExperiment(OptionFile):
         yield from without_effect(_WITHOUT_MEANING, given)
         if self.seed not in (None, self.random_seed):
             yield "seed has no effect, as in the original. The seed is random_seed."
-        if self.resume and not self.evaluate:
-            yield weights_alone("resume", self.resume)
 
     def _check_sources(self) -> None:
         if self.use_graph and self.graph != "fine_tune":

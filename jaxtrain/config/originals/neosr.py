@@ -109,11 +109,6 @@ class NeosrOptions(OptionFile):
         yield from without_effect(_LOADING, loading)
         if "train" in self.datasets and self._training_set().accumulate > 1:
             yield "keys that count batches, such as 'eco_init', are divided by 'accumulate'."
-        if state := self.path.resume_state:
-            yield (
-                "a new run takes only the weights of 'resume_state'. To keep the optimizers and "
-                f"the step, first run `jaxtrain import {state}` with these same flags."
-            )
 
     def _generator(self) -> Table:
         """A test of weights that do not tell their mean takes neosr's, as it does there."""
@@ -274,6 +269,7 @@ class NeosrOptions(OptionFile):
         takes_d = self.network_d and not path.resume_state
         return {
             "init_from": path.resume_state or path.pretrain_network_g,
+            "init_resumes": bool(path.resume_state),
             "discriminator_init_from": path.pretrain_network_d if takes_d else None,
             "init_key": path.param_key_g,
             "discriminator_init_key": path.param_key_d,

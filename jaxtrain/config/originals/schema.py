@@ -44,11 +44,3 @@ def without_effect(reasons: Mapping[str, str], keys: Iterable[str]) -> Iterator[
     """One note for all of `keys`, if there are any, with the reason for each."""
     if idle := [f"{key} ({reasons[key]})" for key in keys]:
         yield f"these keys have no effect here: {'; '.join(idle)}."
-
-
-def weights_alone(key: str, file: str) -> str:
-    """The note for a key with which the original resumes."""
-    return (
-        f"a new run takes only the weights of '{key}'. To keep its optimizer state and step, "
-        f"first run `jaxtrain import {file}` with these same flags."
-    )

@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal, get_args
 
 import pydantic
 
-from jaxtrain.config.originals.schema import OptionFile, weights_alone, without_effect
+from jaxtrain.config.originals.schema import OptionFile, without_effect
 from jaxtrain.config.originals.syntax import parse
 from jaxtrain.errors import UsageError, suggest
 from jaxtrain.models.topomoe.options import TopoMoEOptions
@@ -145,6 +145,7 @@ class TopoMoEJob(_ModelOptions):
             "accum_steps": self.grad_accum_steps,
             "precision": self.amp_dtype if self.amp else "float32",
             "init_from": self.checkpoint,
+            "init_resumes": bool(self.checkpoint) and not self.restart,
             "finetune": {"partial": not self.strict_load},
             "log_every": self.log_interval,
             "figure_epochs": self.figure_interval,
@@ -169,8 +170,6 @@ class TopoMoEJob(_ModelOptions):
         for key in ("figures_cfg", "metrics_cfg"):
             if (file := getattr(self, key)) and any(parse(Path(file)).values()):
                 yield f"{key} chooses by name only. The options in '{file}' have no effect here."
-        if self.checkpoint and not self.restart:
-            yield weights_alone("checkpoint", self.checkpoint)
 
     def _is_stream(self) -> bool:
         """The length of a stream's epoch, and so of the schedule, is what the job says."""
