@@ -19,7 +19,7 @@ dinov2                Likewise from DINOv2 ViT-S/14 with registers.
 from ml_collections import ConfigDict
 
 import jaxtrain
-from jaxtrain.tasks.subspaces.presets import BACKBONES, DATASETS, PLAIN_DATA, SGD
+from jaxtrain.systems.subspaces.presets import BACKBONES, DATASETS, PLAIN_DATA, SGD
 
 
 def digits(config: ConfigDict) -> None:

@@ -20,33 +20,45 @@ if TYPE_CHECKING:
     from jaxtrain.models.registry import create_model as create_model
     from jaxtrain.models.registry import list_models as list_models
     from jaxtrain.settings import Settings as Settings
-    from jaxtrain.task import ParamGroup as ParamGroup
-    from jaxtrain.task import RunLength as RunLength
-    from jaxtrain.task import Runner as Runner
-    from jaxtrain.task import Task as Task
-    from jaxtrain.task import Update as Update
-    from jaxtrain.tasks.arrays import ArrayTask as ArrayTask
     from jaxtrain.training.callbacks import Callback as Callback
     from jaxtrain.training.callbacks import Progress as Progress
+    from jaxtrain.training.capabilities import ChecksData as ChecksData
+    from jaxtrain.training.capabilities import Findings as Findings
+    from jaxtrain.training.capabilities import HasFeatures as HasFeatures
+    from jaxtrain.training.capabilities import Predicts as Predicts
+    from jaxtrain.training.capabilities import Report as Report
+    from jaxtrain.training.capabilities import Reports as Reports
+    from jaxtrain.training.task import ParamGroup as ParamGroup
+    from jaxtrain.training.task import RunLength as RunLength
+    from jaxtrain.training.task import Runner as Runner
+    from jaxtrain.training.task import Task as Task
+    from jaxtrain.training.task import Update as Update
+    from jaxtrain.vision.arrays import ArrayTask as ArrayTask
 
 __version__ = "0.1.0"
 
 # Each is imported on first use: `--help` and the data workers should not wait for JAX.
 _HOMES = {
-    "ArrayTask": "tasks.arrays",
+    "ArrayTask": "vision.arrays",
     "Callback": "training.callbacks",
+    "ChecksData": "training.capabilities",
     "Constant": "layers.variables",
     "DivergedError": "errors",
+    "Findings": "training.capabilities",
+    "HasFeatures": "training.capabilities",
     "Internal": "layers.variables",
-    "ParamGroup": "task",
+    "ParamGroup": "training.task",
+    "Predicts": "training.capabilities",
     "Probe": "layers.probe",
     "Progress": "training.callbacks",
-    "RunLength": "task",
-    "Runner": "task",
+    "Report": "training.capabilities",
+    "Reports": "training.capabilities",
+    "RunLength": "training.task",
+    "Runner": "training.task",
     "Settings": "settings",
     "StoppedError": "errors",
-    "Task": "task",
-    "Update": "task",
+    "Task": "training.task",
+    "Update": "training.task",
     "UsageError": "errors",
     "create_model": "models.registry",
     "default_config": "config.recipes",

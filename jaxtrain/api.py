@@ -13,15 +13,15 @@ from jaxtrain.backends.cuda import driver
 from jaxtrain.backends.cuda.targets import Target
 from jaxtrain.cluster import job, launch, preemption
 from jaxtrain.cluster.failure import FailureWatch
+from jaxtrain.config.tasks import create_task
+from jaxtrain.ensembles.callbacks import users_callbacks
+from jaxtrain.ensembles.experiment import Experiment
 from jaxtrain.errors import UsageError, reporting_a_full_disk
-from jaxtrain.experiments.conduct import Experiment
-from jaxtrain.experiments.hooks import users_callbacks
+from jaxtrain.runs.evaluate_only import evaluate_only
+from jaxtrain.runs.importing import import_if_new
 from jaxtrain.settings import with_global_batch
-from jaxtrain.stored.importing import import_if_new
-from jaxtrain.tasks import create_task
 from jaxtrain.training import memory
 from jaxtrain.training.callbacks import Callback
-from jaxtrain.training.evaluate_only import evaluate_only
 
 
 def train(
@@ -86,7 +86,7 @@ def train_in_job(
     watch = FailureWatch()
     # A requeued job drops --overwrite, so no stop may come before the old run is deleted.
     wait = use["overwrite"] and not dry_run
-    with watch.watching(), preemption.listening(together=jax.process_count() > 1, wait=wait):
+    with watch.watching(), preemption.listening(multiprocess=jax.process_count() > 1, wait=wait):
         task = create_task(with_global_batch(values, gpus.count) if gpus else values)
         settings, watch.stall_seconds = task.settings, task.settings.stall_timeout
         with memory.explained(settings, jax.device_count()):
@@ -98,7 +98,7 @@ def train_in_job(
                 import_if_new(settings, workdir, overwrite=use["overwrite"])
                 use["overwrite"] = False
             experiment = Experiment(task, workdir, callbacks, **use)
-            return experiment.rehearse(gpus, file) if dry_run else experiment.conduct(watch)
+            return experiment.dry_run(gpus, file) if dry_run else experiment.train(watch)
 
 
 def _find_target(text: str) -> Target:

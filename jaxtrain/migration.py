@@ -11,6 +11,7 @@ from jaxtrain.schema import Options, defaults_of, flatten, merge
 
 _ADDED: dict[str, Any] = {
     "kernels": "fused",
+    "cpu_tuning": True,
     "stall_timeout": 1800,
     "wandb_figures": False,
     "init_resumes": False,

@@ -27,6 +27,11 @@ def with_global_batch(values: Mapping[str, Any], devices: int) -> dict[str, Any]
 
 
 class DataSettings(Options):
+    locations: ClassVar[tuple[str, ...]] = ("source",)
+    """The keys that say where the data are, and not what is done with them."""
+    source_keys: ClassVar[tuple[str, ...]] = ()
+    """The keys that describe the run's own source, and so do not apply to another."""
+
     source: str = "digits"
     """A path, whose kind is detected, or the name of a built-in data set."""
     train_split: str = "train"
@@ -103,6 +108,8 @@ class Settings(Options):
     kernels: Operational[Literal["fused", "plain", "interpreted"]] = "fused"
     """`fused` trains with fused attention and norms on NVIDIA GPUs, and `plain` turns them off.
     `interpreted` runs them slowly on any device, to test them."""
+    cpu_tuning: Operational[bool] = True
+    """On CPUs, use jaxtrain's faster forms of some operations, and its allocator settings."""
     sharding: Operational[Literal["data", "fsdp"]] = "data"
     """`data` copies the state to each device; `fsdp` divides it among them."""
     fsdp_devices: Operational[Size | None] = None
@@ -268,6 +275,11 @@ class Settings(Options):
                 f"({self.batch_size}), which is the size of a whole update."
             )
         return self
+
+    @property
+    def is_member(self) -> bool:
+        """Whether this is the run of one fold or bag."""
+        return bool(self.fold or self.bag)
 
     @property
     def scored(self) -> dict[str, str]:

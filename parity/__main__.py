@@ -11,8 +11,8 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from jaxtrain.commands.applying import positive
 from jaxtrain.commands.arguments import Parser, read_overrides
+from jaxtrain.commands.run_arguments import positive
 from jaxtrain.errors import ReportedError, UsageError
 from parity.report import Report, format_checks
 

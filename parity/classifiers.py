@@ -8,16 +8,16 @@ import numpy as np
 import torch
 from torch import nn
 
+from jaxtrain.config.tasks import create_task
 from jaxtrain.errors import UsageError
-from jaxtrain.models.experiments.lenet import LeNetOptions
 from jaxtrain.models.registry import find_architecture
-from jaxtrain.models.resnet import ResNetOptions
-from jaxtrain.models.subspaces.convnet import ConvNetOptions
-from jaxtrain.models.subspaces.leaky_resnet import LeakyResNetOptions
-from jaxtrain.models.topomoe.options import TopoMoEOptions
-from jaxtrain.models.vit import ViTOptions
-from jaxtrain.task import HostArrays, Task
-from jaxtrain.tasks import create_task
+from jaxtrain.systems.pytorch_framework.models.lenet import LeNetOptions
+from jaxtrain.systems.subspaces.models.convnet import ConvNetOptions
+from jaxtrain.systems.subspaces.models.leaky_resnet import LeakyResNetOptions
+from jaxtrain.systems.topomoe.options import TopoMoEOptions
+from jaxtrain.training.task import HostArrays, Task
+from jaxtrain.vision.models.resnet import ResNetOptions
+from jaxtrain.vision.models.vit import ViTOptions
 from parity.recorded.topomoe import NO_DATA
 from parity.references import lenet, published, subspaces, topomoe
 from parity.subject import Subject, TorchBatch

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from jaxtrain.models.dnw.options import ImageOptions
+from jaxtrain.systems.dnw.models.options import ImageOptions
 from parity.classifiers import Classifier
 from parity.references import dnw
 

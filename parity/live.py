@@ -12,12 +12,12 @@ from jaxtrain.config.recipes import load_config
 from jaxtrain.console import log
 from jaxtrain.errors import UsageError
 from jaxtrain.interop.fitting import count_outputs
-from jaxtrain.interop.hub import is_hub_name
-from jaxtrain.models.dnw.options import ImageOptions
+from jaxtrain.models.hub import is_hub_name
 from jaxtrain.models.registry import find_architecture, list_models
-from jaxtrain.models.superres import ARCHITECTURES as SUPERRES
 from jaxtrain.plugins import import_plugin, is_plugin
-from jaxtrain.training.program import outline
+from jaxtrain.systems.dnw.models.options import ImageOptions
+from jaxtrain.systems.neosr.models import ARCHITECTURES as SUPERRES
+from jaxtrain.training.sharded_model import outline
 from parity import classifiers, dnw, superres
 from parity.pretrained import check_pretrained
 from parity.report import Report

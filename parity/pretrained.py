@@ -11,9 +11,10 @@ from flax import nnx
 from PIL import Image
 from sklearn.datasets import load_sample_images
 
-from jaxtrain.interop import hub, hub_transformers
+from jaxtrain.interop import hub_transformers
 from jaxtrain.interop.state_dict import load_state_dict
-from jaxtrain.tasks.classification.task import Classification
+from jaxtrain.models import hub
+from jaxtrain.vision.classification.task import Classification
 from parity.layers import error_in_any_layout
 from parity.pair import Pair, check_forward, full_precision
 from parity.report import OUTPUT_BOUND, Check, Report

@@ -16,10 +16,11 @@ from torch import nn
 from jaxtrain.errors import UsageError
 from jaxtrain.interop.fitting import complete
 from jaxtrain.interop.state_dict import from_torch, state_dict
-from jaxtrain.task import HostArrays, RunLength, Task, Update
 from jaxtrain.training.program import Program
-from jaxtrain.training.sharding import Layout
+from jaxtrain.training.sharded_model import ShardedModel
+from jaxtrain.training.sharding import Partitioner
 from jaxtrain.training.state import TrainState, split_arrays
+from jaxtrain.training.task import HostArrays, RunLength, Task, Update
 from parity.float64 import widen
 from parity.layers import to_numpy
 from parity.pair import (
@@ -85,19 +86,19 @@ def check_subject(
 ) -> Report:
     """Every check, on the weights of `checkpoint` or else on random ones."""
     task, length = _without_dropout(subject.task), RunLength(updates, updates)
-    program = Program(task, length, Layout(jax.local_devices()[:1]))
+    program = Program(ShardedModel(task, Partitioner(jax.local_devices()[:1])), length)
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         reference = subject.create_reference()
         their_initial = torch_state(reference)
-        from_torch(program.tensors, their_initial)  # a misfit ends it here, at once
+        from_torch(program.model.tensors, their_initial)  # a misfit ends it here, at once
         if checkpoint is None:
             _shake(reference)
         else:
             _load(reference, checkpoint, program)
 
     fresh = jax.device_get(program.init())
-    model = program.skeleton.bind(fresh.params, fresh.buffers, jax.random.key(0))
+    model = program.model.skeleton.bind(fresh.params, fresh.buffers, jax.random.key(0))
     spread = check_spread(state_dict(model), their_initial)
     batch, key = subject.batch(0), subject.input_key
     pair = Pair.load(reference, model, (_to_torch(batch, torch.float32)[key],), (batch[key],))
@@ -181,7 +182,7 @@ class _Race:
                 for name, values in history.items():
                     values.append(float(report.metrics[name]))
             arrays = jax.device_get(state.params | state.buffers)
-        return history, {t.name: t.to_torch(arrays[t.path]) for t in self.program.tensors}
+        return history, {t.name: t.to_torch(arrays[t.path]) for t in self.program.model.tensors}
 
     def _theirs(self, rates: list[float], dtype: torch.dtype) -> tuple[list[float], HostArrays]:
         model = train_without_dropout(copy.deepcopy(self.reference).to(dtype))
@@ -232,9 +233,9 @@ def _shake(reference: nn.Module) -> None:
 
 def _load(reference: nn.Module, path: Path, program: Program) -> None:
     snapshot = program.task.checkpoint_layout.read(path)
-    tensors = complete(program.tensors, snapshot.weights or snapshot.ema)
+    tensors = complete(program.model.tensors, snapshot.weights or snapshot.ema)
     try:
-        from_torch(program.tensors, tensors)
+        from_torch(program.model.tensors, tensors)
     except UsageError as error:
         raise UsageError(
             f"'{path}': {error}\nDescribe its model with --config=RECIPE or "

@@ -11,10 +11,10 @@ from torch import nn
 
 from jaxtrain.errors import UsageError
 from jaxtrain.interop.layout import CheckpointLayout
-from jaxtrain.interop.spandrel import DIV2K_MEAN, export_warnings
 from jaxtrain.interop.state_dict import load_state_dict, state_dict
 from jaxtrain.models.registry import create_model
-from jaxtrain.models.superres import ARCHITECTURES, GENERATORS
+from jaxtrain.systems.neosr.models import ARCHITECTURES, GENERATORS
+from jaxtrain.systems.neosr.spandrel import DIV2K_MEAN, export_warnings
 from parity.classifiers import call_factory
 from parity.pair import compare
 from parity.report import Report

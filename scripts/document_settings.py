@@ -4,10 +4,10 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from jaxtrain.config.tasks import find_task, list_tasks
 from jaxtrain.optim.settings import OptimizerSettings
 from jaxtrain.schema import Options, defaults_of, flatten
 from jaxtrain.settings import Settings
-from jaxtrain.tasks import BUILT_IN, find_task
 
 PAGE = Path(__file__).parents[1] / "docs" / "settings.md"
 
@@ -52,7 +52,7 @@ def render() -> str:
     }
     shared = flatten(defaults_of(Settings) | defaults_of(_WithOptimizer))
     names: dict[type[Options], list[str]] = {}
-    for name in BUILT_IN:
+    for name in list_tasks():
         names.setdefault(find_task(name).Settings, []).append(f"`{name}`")
     for schema, tasks in names.items():
         title = f"The {' and '.join(tasks)} task{'s' * (len(tasks) > 1)}"

@@ -2,11 +2,14 @@
 
     python scripts/measure_data_scale.py [COUNT ...]
 
-The images are hard links to tiny files in a temporary folder, in 1,000 classes.
+The images are tiny files in a temporary folder, in 1,000 classes. Each figure is the median of
+three runs.
 """
 
 import argparse
+import io
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -21,20 +24,21 @@ TINY = {"img_size": 8, "patch_size": 4, "depths": 1, "embed_dim": 16}
 
 def grow(root: Path, start: int, stop: int) -> None:
     """Add images to the class folders, and rows to the table."""
+    picture = io.BytesIO()
+    Image.new("RGB", (8, 8)).save(picture, "png")
     with (root / "labels.csv").open("a") as table:
         table.write("" if start else "file,label\n")
         for index in range(start, stop):
             number, label = divmod(index, CLASSES)
             folder = root / "images" / f"class{label}"
-            if number:
-                (folder / f"photo{number}.png").hardlink_to(folder / "photo0.png")
-            else:
+            if not number:
                 folder.mkdir(parents=True)
-                Image.new("RGB", (8, 8), (label % 256, 0, 0)).save(folder / "photo0.png")
+            # The ending makes each file unique, since a run scores no copy of a training image.
+            (folder / f"photo{number}.png").write_bytes(picture.getvalue() + b"%d" % index)
             table.write(f"images/{folder.name}/photo{number}.png,{folder.name}\n")
 
 
-def first_step(source: Path, workdir: Path) -> str:
+def first_step(source: Path, workdir: Path) -> tuple[float, float, float]:
     """From the start of a real training command to its first log line of a step."""
     # With a fixed length, all sizes share one compiled step.
     flags = {"data.source": source, "steps": 10_000, "log_every": 1}
@@ -54,7 +58,7 @@ def first_step(source: Path, workdir: Path) -> str:
         wall = time.perf_counter() - start
         process.kill()
         usage = os.wait4(process.pid, 0)[2]
-    return f"{wall:.1f} | {usage.ru_utime + usage.ru_stime:.1f} | {usage.ru_maxrss / 1024:,.0f}"
+    return wall, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024
 
 
 def main() -> None:
@@ -69,9 +73,9 @@ def main() -> None:
             if not start:
                 first_step(root / "images", root / "run")  # fills the compilation cache
             for kind, source in {"folder": "images", "table": "labels.csv"}.items():
-                print(
-                    f"| {kind} | {stop:,} | {first_step(root / source, root / 'run')} |", flush=True
-                )
+                runs = [first_step(root / source, root / "run") for _ in range(3)]
+                wall, cpu, peak = map(statistics.median, zip(*runs, strict=True))
+                print(f"| {kind} | {stop:,} | {wall:.1f} | {cpu:.1f} | {peak:,.0f} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -20,9 +20,9 @@ from pathlib import Path
 
 import numpy as np
 
-from jaxtrain.stored.opening import open_run
-from jaxtrain.training.checkpoint import name_arrays
-from jaxtrain.training.folder import RunFolder
+from jaxtrain.runs.checkpoint import name_arrays
+from jaxtrain.runs.folder import RunFolder
+from jaxtrain.runs.opening import open_run
 
 SETTINGS = {
     "model.img_size": 12,

@@ -23,6 +23,11 @@ os.environ.update(
 
 import hypothesis  # noqa: E402
 
+from tests import strict  # noqa: E402
+
+strict.check_shapes()
+strict.guard_the_step()
+
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30)
 hypothesis.settings.load_profile("seeded")
 

@@ -9,11 +9,12 @@ from flax import nnx
 
 import jaxtrain
 from jaxtrain import commands
-from jaxtrain.task import RunLength
-from jaxtrain.tasks import create_task
-from jaxtrain.training.folder import find_checkpoint
+from jaxtrain.config.tasks import create_task
+from jaxtrain.runs.folder import find_checkpoint
 from jaxtrain.training.program import Program
-from jaxtrain.training.sharding import Layout
+from jaxtrain.training.sharded_model import ShardedModel
+from jaxtrain.training.sharding import Partitioner
+from jaxtrain.training.task import RunLength
 
 RECORDED = Path(__file__).parent / "recorded"
 
@@ -114,7 +115,7 @@ def command(*words):
 
 def program(config, devices=1, fsdp=1):
     task = create_task(config.to_dict())
-    return Program(task, RunLength(6, 3), Layout(jax.devices()[:devices], fsdp))
+    return Program(ShardedModel(task, Partitioner(jax.devices()[:devices], fsdp)), RunLength(6, 3))
 
 
 def rows(run, split):

@@ -1,12 +1,15 @@
-"""The options that XLA gets for our steps."""
+"""How our steps are compiled: the options that XLA gets, and the rewrites for CPUs."""
 
 import os
 import re
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
 import jax
 import numpy as np
+
+from jaxtrain.backends.cpu.rewriting import rewritten
 
 _BUCKET_BYTES = 12 * 2**20  # of gradients. Nothing is left to hide the last bucket behind
 
@@ -38,6 +41,24 @@ _DETERMINISTIC_GPU: dict[str, Any] = {
     # Otherwise a scatter, such as a gather's gradient, becomes a loop with a pass for each index.
     "xla_gpu_enable_scatter_determinism_expander": True,
 }
+
+
+def jit(
+    function: Callable[..., Any],
+    mesh: jax.sharding.Mesh,
+    *,
+    deterministic: bool,
+    cpu_tuning: bool,
+    **arguments: Any,
+) -> Any:
+    """`jax.jit(function, **arguments)`, tuned for the devices of `mesh`."""
+    if mesh.devices.flat[0].platform == "cpu":
+        if not cpu_tuning:
+            return jax.jit(function, **arguments)
+        function = rewritten(function)
+    return jax.jit(
+        function, compiler_options=options(mesh, deterministic=deterministic), **arguments
+    )
 
 
 def options(mesh: jax.sharding.Mesh, *, deterministic: bool) -> dict[str, Any]:

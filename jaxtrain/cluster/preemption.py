@@ -31,7 +31,7 @@ class Cancelled(BaseException):
 class _State:
     """Signals belong to the process, so there is one."""
 
-    together: bool = False
+    multiprocess: bool = False
     requested: bool = False
     must_wait: bool = False
     is_cancellable: bool = False
@@ -52,16 +52,16 @@ def recording() -> Iterator[None]:
 
 
 @contextmanager
-def listening(*, together: bool, wait: bool = False) -> Iterator[None]:
+def listening(*, multiprocess: bool, wait: bool = False) -> Iterator[None]:
     """Around a job. Outside `unsaved_work`, a request ends a single process at once.
 
     With `wait`, that holds only after `stop_waiting`.
     """
-    _state.together, _state.must_wait = together, True
+    _state.multiprocess, _state.must_wait = multiprocess, True
     try:
         # In a job, SIGTERM belongs to JAX, which then agrees on a point with the other processes.
-        with _handling(signal.SIGUSR1, *([] if together else [signal.SIGTERM])):
-            if together and _state.requested:
+        with _handling(signal.SIGUSR1, *([] if multiprocess else [signal.SIGTERM])):
+            if multiprocess and _state.requested:
                 _state.requested = False
                 signal.raise_signal(signal.SIGTERM)
             if not wait:
@@ -70,12 +70,12 @@ def listening(*, together: bool, wait: bool = False) -> Iterator[None]:
     except Cancelled:
         raise _nothing_to_save() from None
     finally:
-        _state.together = _state.requested = _state.must_wait = False
+        _state.multiprocess = _state.requested = _state.must_wait = False
 
 
 def stop_waiting() -> None:
     _state.must_wait = False
-    if _state.requested and not _state.together:
+    if _state.requested and not _state.multiprocess:
         raise Cancelled
 
 
@@ -92,7 +92,7 @@ def unsaved_work() -> Iterator[None]:
 
 def should_stop() -> bool:
     """All processes must ask equally often, and all get the same answers."""
-    if _state.together and not _state.requested:
+    if _state.multiprocess and not _state.requested:
         from jax.experimental import multihost_utils  # signals are handled before JAX is loaded
 
         _state.requested = multihost_utils.reached_preemption_sync_point(next(_calls))
@@ -140,7 +140,7 @@ def _request(number: int, frame: FrameType | None) -> None:
     if number == signal.SIGINT:
         signal.signal(signal.SIGINT, signal.default_int_handler)
         os.write(2, b"\nSaving before the stop. Press Ctrl-C again to stop without.\n")
-    if _state.together:
+    if _state.multiprocess:
         signal.raise_signal(signal.SIGTERM)
         return
     is_first, _state.requested = not _state.requested, True

@@ -21,17 +21,16 @@ from jaxtrain.errors import (
     is_out_of_memory,
     reporting_a_full_disk,
 )
+from jaxtrain.systems import systems
 
 _INTERRUPTED = 130
 _MODULES = {
     "train": "train",
     "evaluate": "evaluate",
     "predict": "predict",
-    "retrieve": "retrieve",
     "import": "import_run",
     "export": "export",
     "features": "features",
-    "wiring": "wiring",
     "check-data": "check_data",
     "models": "models",
 }
@@ -40,7 +39,7 @@ _MODULES = {
 def run_process(argv: Sequence[str] | None = None) -> None:
     """`main`, for a process that does nothing else."""
     try:
-        main(argv)
+        main(argv, owns_process=True)
     except SystemExit as end:
         if end.code not in (StoppedError.exit_status, _INTERRUPTED):
             raise
@@ -52,9 +51,10 @@ def run_process(argv: Sequence[str] | None = None) -> None:
         os._exit(end.code)
 
 
-def main(argv: Sequence[str] | None = None) -> None:
+def main(argv: Sequence[str] | None = None, *, owns_process: bool = False) -> None:
     try:
         arguments = parse(sys.argv[1:] if argv is None else argv)
+        arguments.owns_process = owns_process
         driver.skip_idle_plugin()
         with reporting_a_full_disk():
             arguments.run(arguments)
@@ -76,11 +76,13 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     parser = Parser(prog="jaxtrain", description="Compiled, sharded training of vision models.")
     parser.add_argument("--version", action="version", version=f"jaxtrain {__version__}")
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for name, module_name in _MODULES.items():
-        module = importlib.import_module(f"{__name__}.{module_name}")
+    modules = {name: f"{__name__}.{module}" for name, module in _MODULES.items()}
+    modules |= {name: f"{s.package}.{m}" for s in systems() for name, m in s.commands.items()}
+    for name, module_name in modules.items():
+        module = importlib.import_module(module_name)
         summary, _, examples = (module.__doc__ or "").partition("\n\n")
         subparser = subparsers.add_parser(name, help=summary, description=summary, epilog=examples)
-        subparser.set_defaults(run=module.run)
+        subparser.set_defaults(run=module.run, command=name)
         module.add_arguments(subparser)
 
     overrides, rest = read_overrides(argv)

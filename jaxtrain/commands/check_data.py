@@ -32,10 +32,10 @@ def run(arguments: argparse.Namespace) -> None:
         raise UsageError("Give the PATH of the data, or a recipe with --config. See --help.")
 
     from jaxtrain import default_config, load_config
-    from jaxtrain.abilities import ChecksData
     from jaxtrain.config.overrides import apply_overrides
+    from jaxtrain.config.tasks import create_task
     from jaxtrain.results.tables import print_table, printable
-    from jaxtrain.tasks import create_task
+    from jaxtrain.training.capabilities import ChecksData
 
     if arguments.config:
         config = load_config(arguments.config, overrides, trust_code=arguments.trust_code).to_dict()
@@ -44,7 +44,9 @@ def run(arguments: argparse.Namespace) -> None:
         config = apply_overrides(defaults, overrides)
     task = create_task(config)
     if not isinstance(task, ChecksData):
-        raise UsageError(f"The task '{config['task']}' has no check of its data.")
+        raise UsageError(
+            f"The task '{config['task']}' checks no data: it is no jaxtrain.ChecksData."
+        )
 
     findings = task.check_data()
     print_table(findings.table)

@@ -15,7 +15,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from jaxtrain.commands.applying import (
+from jaxtrain.commands.run_arguments import (
     add_overwrite,
     add_split,
     add_weights,
@@ -26,9 +26,9 @@ from jaxtrain.commands.applying import (
 from jaxtrain.errors import UsageError
 
 if TYPE_CHECKING:
-    from jaxtrain.abilities import Report
-    from jaxtrain.stored.opening import StoredRun
-    from jaxtrain.task import HostArrays
+    from jaxtrain.runs.opening import StoredRun
+    from jaxtrain.training.capabilities import Report
+    from jaxtrain.training.task import HostArrays
 
 _LONGEST_SHOWN = 30
 _REQUEST = "request.json"
@@ -58,12 +58,12 @@ def _evaluate(
     arguments: argparse.Namespace, path: Path, output: Path | None, before: "HostArrays | None"
 ) -> tuple[dict[str, Any], "HostArrays"]:
     """The metrics, and the mean prediction of the bags so far. `before` is that of the others."""
-    from jaxtrain.experiments import tally
+    from jaxtrain.ensembles import aggregation
+    from jaxtrain.runs.folder import RunFolder
     from jaxtrain.settings import HELD_OUT
-    from jaxtrain.training.folder import RunFolder
 
     folder = RunFolder(path)
-    kind, count = tally.members_of(folder.stored_config() or {})
+    kind, count = aggregation.members_of(folder.stored_config() or {})
     if not count:
         return _evaluate_run(arguments, path, output, before)
     members = [folder.member(kind, number).path for number in range(1, count + 1)]
@@ -77,24 +77,24 @@ def _evaluate(
     for member in members:
         own_output = output and output / member.name
         metrics, mean = _evaluate(arguments, member, own_output, mean if kind == "bag" else None)
-        rows.append(tally.numbers(metrics))
+        rows.append(aggregation.numbers(metrics))
     is_own = not (arguments.data or "data.source" in arguments.overrides)
     disjoint = kind == "fold" and is_own and arguments.split in (None, HELD_OUT)
-    print(*tally.lines(tally.table(rows, kind, disjoint)), sep="\n")
+    print(*aggregation.lines(aggregation.table(rows, kind, disjoint)), sep="\n")
     # The last bag's ensemble is that of them all.
     ensemble = {name: v for name, v in rows[-1].items() if name.startswith("ensemble_")}
-    spread = tally.spread(rows, kind, disjoint)
+    spread = aggregation.spread(rows, kind, disjoint)
     return ensemble | spread.pop("mean") | spread, {}
 
 
 def _evaluate_run(
     arguments: argparse.Namespace, path: Path, output: Path | None, before: "HostArrays | None"
 ) -> tuple[dict[str, Any], "HostArrays"]:
-    from jaxtrain.abilities import Report, Reports
     from jaxtrain.console import log
-    from jaxtrain.experiments.afterwards import predict_again
+    from jaxtrain.ensembles.inference import predict_again
     from jaxtrain.results.files import writing
     from jaxtrain.results.tables import as_json, print_table
+    from jaxtrain.training.capabilities import Report, Reports
 
     stored, split = open_with_split(arguments, path)
     task = stored.task
@@ -107,7 +107,7 @@ def _evaluate_run(
             report = task.report(model, examples)
         else:
             report = Report(task.score(model, examples))
-        surveyed, _ = model.evaluator.survey(stored.program.model, model.params, model.buffers, {})
+        surveyed = model.survey()
         if not output:
             # A run that is read-only is reported below.
             with suppress(UsageError), writing(folder / _REQUEST) as file:

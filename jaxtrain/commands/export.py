@@ -32,8 +32,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from jaxtrain.stored.exporting import check_output, export_run
-    from jaxtrain.stored.opening import open_run
+    from jaxtrain.runs.exporting import check_output, export_run
+    from jaxtrain.runs.opening import open_run
 
     output = Path(arguments.output).expanduser()
     check_output(output, arguments.overwrite)

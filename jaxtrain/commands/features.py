@@ -9,7 +9,7 @@ examples:
 import argparse
 from typing import Any
 
-from jaxtrain.commands.applying import (
+from jaxtrain.commands.run_arguments import (
     add_overwrite,
     add_split,
     add_weights,
@@ -36,11 +36,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 @guarded
 def run(arguments: argparse.Namespace) -> None:
-    from jaxtrain.abilities import HasFeatures
     from jaxtrain.console import log
     from jaxtrain.data.images import find_images
     from jaxtrain.results.features import Request, write_features
-    from jaxtrain.stored.opening import open_run
+    from jaxtrain.runs.opening import open_run
+    from jaxtrain.training.capabilities import HasFeatures
 
     output = arguments.output
     if output.suffix.lower() not in (".h5", ".hdf5"):
@@ -63,7 +63,9 @@ def run(arguments: argparse.Namespace) -> None:
         stored, split = open_with_split(arguments)
     task = stored.task
     if not isinstance(task, HasFeatures):
-        raise UsageError(f"The task '{task.settings.task}' offers no features.")
+        raise UsageError(
+            f"The task '{task.settings.task}' offers no features: it is no jaxtrain.HasFeatures."
+        )
 
     examples: Any
     if arguments.images:

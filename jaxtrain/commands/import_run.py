@@ -29,8 +29,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     from jaxtrain import load_config
-    from jaxtrain.interop.hub import is_hub_name
-    from jaxtrain.stored.importing import import_run
+    from jaxtrain.models.hub import is_hub_name
+    from jaxtrain.runs.importing import import_run
 
     # As `init_from`, a hub model brings its architecture and its preprocessing.
     implied = {"init_from": arguments.source} if is_hub_name(arguments.source) else {}

@@ -15,7 +15,6 @@ from typing import Any
 from jaxtrain.errors import UsageError, suggest
 
 _LINE = "{name:<36}{img_size:>6}{num_classes:>9}{parameters:>14}{flops:>11}"
-_PATCH = 64  # the side of the patches on which super-resolution networks usually train
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -54,11 +53,11 @@ def _measure(name: str) -> dict[str, Any]:
 
     from jaxtrain import create_model
     from jaxtrain.models.registry import find_architecture
-    from jaxtrain.models.superres import GENERATORS
     from jaxtrain.training.flops import count_flops
 
-    options = dict(find_architecture(name).parse({}))
-    size = _PATCH if name in GENERATORS else options.get("img_size", 224)
+    architecture = find_architecture(name)
+    options = dict(architecture.parse({}))
+    size = architecture.usual_size or options.get("img_size", 224)
     model = nnx.eval_shape(lambda: create_model(name))
     model.eval()
     graph, state = nnx.split(model)

@@ -11,7 +11,7 @@ examples:
 
 import argparse
 
-from jaxtrain.commands.applying import (
+from jaxtrain.commands.run_arguments import (
     add_overwrite,
     add_weights,
     guarded,
@@ -46,27 +46,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 @guarded
 def run(arguments: argparse.Namespace) -> None:
-    from jaxtrain.abilities import Predicts, PredictsArrays
     from jaxtrain.console import log
     from jaxtrain.data.images import find_images
-    from jaxtrain.experiments.afterwards import open_ensemble, together
+    from jaxtrain.ensembles.inference import average_with, open_ensemble
+    from jaxtrain.training.capabilities import Predicts
 
     stored, others = open_ensemble(
         arguments.workdir, arguments.step, arguments.overrides, trust_code=arguments.trust_code
     )
     task, source, output = stored.task, arguments.input, arguments.output
-    if isinstance(task, PredictsArrays):
-        protect_data(output, stored, source)
-        with stored.loaded("Predicting", ema=arguments.ema) as model:
-            count = task.predict_from(model, str(source), output)
-        log.info(f"Wrote {count:,} sample{'s' * (count > 1)} to '{output}'.")
-        return
     if not isinstance(task, Predicts):
-        raise UsageError(f"The task '{task.settings.task}' makes no predictions from images.")
-    protect_data(output, stored)
-    files = find_images(source)
+        raise UsageError(
+            f"The task '{task.settings.task}' makes no predictions: it is no jaxtrain.Predicts."
+        )
+    protect_data(output, stored, *([] if task.reads_images else [source]))
+    files = find_images(source) if task.reads_images else {source.name: str(source)}
     with stored.loaded("Predicting", ema=arguments.ema) as model:
-        model = together(model, others, stored, ema=arguments.ema)
+        model = average_with(model, others, ema=arguments.ema)
         count = task.predict(model, files, output, arguments.top_k)
+    what = f"the results of {count:,} image" if task.reads_images else f"{count:,} sample"
     skipped = f", and skipped {len(files) - count:,} broken" * (count < len(files))
-    log.info(f"Wrote the results of {count:,} image{'s' * (count > 1)} to '{output}'{skipped}.")
+    log.info(f"Wrote {what}{'s' * (count > 1)} to '{output}'{skipped}.")

@@ -12,6 +12,7 @@ examples:
 import argparse
 import json
 import os
+from contextlib import nullcontext
 
 from jaxtrain.backends.cuda import driver
 from jaxtrain.cluster import preemption
@@ -79,17 +80,18 @@ def run(arguments: argparse.Namespace) -> None:
     from jaxtrain.backends.cpu import heap
     from jaxtrain.cluster import job
 
-    heap.keep_freed_memory()
     config = load_config(arguments.config, arguments.overrides, trust_code=arguments.trust_code)
-    job.join(launch)
-    summary = train_in_job(
-        config,
-        arguments.workdir,
-        arguments.dry_run,
-        target=arguments.target,
-        hlo=arguments.hlo,
-        overwrite=arguments.overwrite,
-        allow_changes=arguments.allow_changes,
-    )
+    is_tuned = arguments.owns_process and config.get("cpu_tuning", True)
+    with heap.keeping_freed_memory() if is_tuned else nullcontext():
+        job.join(launch)
+        summary = train_in_job(
+            config,
+            arguments.workdir,
+            arguments.dry_run,
+            target=arguments.target,
+            hlo=arguments.hlo,
+            overwrite=arguments.overwrite,
+            allow_changes=arguments.allow_changes,
+        )
     if arguments.target:
         print(json.dumps(summary))

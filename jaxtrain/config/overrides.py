@@ -8,11 +8,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal, Union, get_args, get_origin
 
+from jaxtrain.config.tasks import find_task
 from jaxtrain.errors import UsageError
 from jaxtrain.models.registry import find_architecture
 from jaxtrain.models.settings import ModelSettings
 from jaxtrain.schema import Options
-from jaxtrain.tasks import find_task
 
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
 

@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from jaxtrain.config.overrides import read_literal
+from jaxtrain.config.tasks import find_task
 from jaxtrain.console import log
-from jaxtrain.interop import hub
+from jaxtrain.models import hub
 from jaxtrain.models.registry import find_architecture
 from jaxtrain.schema import defaults_of
-from jaxtrain.tasks import find_task
 
 
 def follow_pretrained(

@@ -9,13 +9,14 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from jaxtrain import migration, trust
-from jaxtrain.config import originals
-from jaxtrain.config.originals.syntax import parse
+from jaxtrain.config import option_files
 from jaxtrain.config.overrides import apply_overrides, network_groups, prefer_folder
 from jaxtrain.config.pretrained import follow_pretrained
+from jaxtrain.config.syntax import SUFFIXES, parse
+from jaxtrain.config.tasks import find_task
 from jaxtrain.errors import ReportedError, UsageError, suggest
 from jaxtrain.schema import defaults_of, merge
-from jaxtrain.tasks import find_task
+from jaxtrain.systems import provided
 
 
 def default_config(task: str) -> ConfigDict:
@@ -45,23 +46,23 @@ def load_config(
         trust_code: Let the `config.json` of a run that you did not make on this machine import
             the modules that it names.
     """
-    if originals.is_composed(recipe):
-        composed, rest = originals.read_composed(recipe, overrides or {})
-        values = merge(default_config(composed["task"]).to_dict(), composed)
-        return to_config(apply_overrides(values, rest))
+    for read in provided("config_reader"):
+        if found := read(recipe, overrides or {}):
+            values = merge(default_config(found[0]["task"]).to_dict(), found[0])
+            return to_config(apply_overrides(values, found[1]))
     file, variant = recipe, ""
     if ":" in Path(recipe).name and not Path(recipe).is_file():
         file, _, variant = recipe.rpartition(":")
     path = _locate(Path(file).expanduser())
     overrides, given = dict(overrides or {}), None
-    if path.suffix.lower() not in originals.SUFFIXES:
+    if path.suffix.lower() not in SUFFIXES:
         values = _run_recipe(path, variant)
     elif variant:
         raise UsageError(f"'{path}' has no variants. Leave out ':{variant}'.")
     else:
         if is_stored := _belongs_to_a_run(path):
             _check_stored(path, trust_code)
-        given, overrides = originals.read(path, overrides)
+        given, overrides = option_files.read(path, overrides)
         _refuse_dots(given, path)
         if is_stored:
             given = migration.upgrade(given, find_task(given["task"]).Settings)
@@ -113,7 +114,7 @@ def _run_recipe(path: Path, variant: str) -> dict[str, Any]:
     if path.suffix != ".py":
         raise UsageError(
             f"'{path}' is not a recipe. Give a Python file with a get_config(), or an option file "
-            f"({', '.join(originals.SUFFIXES)})."
+            f"({', '.join(SUFFIXES)})."
         )
     try:
         namespace = runpy.run_path(str(path))

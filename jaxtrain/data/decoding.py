@@ -4,7 +4,6 @@ import io
 import math
 import os
 import struct
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -30,9 +29,6 @@ MAX_PIXELS = 100_000_000
 # Of Pillow's other formats, some start outside programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "JPEG2000", "AVIF")
 _EXIF_ERRORS = (SyntaxError, ValueError, TypeError, AttributeError, struct.error)
-
-# `Decoder.max_pixels` takes the place of this warning.
-warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
 
 class BrokenImageError(UsageError):
@@ -160,7 +156,7 @@ class Decoder:
         """The file with only its header read. The caller closes it."""
         if Image.MAX_IMAGE_PIXELS and self.max_pixels > 2 * Image.MAX_IMAGE_PIXELS:
             Image.MAX_IMAGE_PIXELS = self.max_pixels  # Pillow refuses twice its own limit
-        Image.init()
+        headers.prepare_pillow()
         formats = [name for name in _FORMATS if name in Image.OPEN]
         source = io.BytesIO(stored) if isinstance(stored, bytes) else stored
         image = Image.open(source, formats=formats)

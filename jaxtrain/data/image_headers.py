@@ -2,6 +2,8 @@
 
 import os
 import struct
+import warnings
+from functools import cache
 from typing import Any
 
 from PIL import Image, ImageFile, PngImagePlugin
@@ -10,15 +12,21 @@ from PIL import TiffImagePlugin as Tiff
 MAX_PROFILE_MIB = 64
 """Of a PNG's colour profile or text, once it is unpacked. Scanners' profiles pass Pillow's 1."""
 
-PngImagePlugin.MAX_TEXT_CHUNK = max(PngImagePlugin.MAX_TEXT_CHUNK, MAX_PROFILE_MIB * 2**20)
-
-# Pillow can unpack these grey layouts, but lists them for only one byte order or polarity.
-for _order, _mode in ((Tiff.II, "I;16"), (Tiff.MM, "I;16B")):
-    for _polarity in (0, 1):
-        Tiff.OPEN_INFO.setdefault((_order, _polarity, (1,), 1, (12,), ()), ("I;16", "I;12"))
-        Tiff.OPEN_INFO.setdefault((_order, _polarity, (1,), 1, (16,), ()), (_mode, _mode))
-
 _NATIVE = {"I;16BS": "I;16NS", "I;32BS": "I;32NS", "F;32BF": "F;32NF"}
+
+
+@cache
+def prepare_pillow() -> None:
+    """Before the first image is opened. Pillow has these settings only for the whole process."""
+    PngImagePlugin.MAX_TEXT_CHUNK = max(PngImagePlugin.MAX_TEXT_CHUNK, MAX_PROFILE_MIB * 2**20)
+    # It can unpack these grey layouts, but lists them for only one byte order or polarity.
+    for order, mode in ((Tiff.II, "I;16"), (Tiff.MM, "I;16B")):
+        for polarity in (0, 1):
+            Tiff.OPEN_INFO.setdefault((order, polarity, (1,), 1, (12,), ()), ("I;16", "I;12"))
+            Tiff.OPEN_INFO.setdefault((order, polarity, (1,), 1, (16,), ()), (mode, mode))
+    # `Decoder.max_pixels` takes the place of this warning.
+    warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
+    Image.init()
 
 
 def prepare_tiff(image: Tiff.TiffImageFile) -> None:

@@ -20,6 +20,9 @@ def is_named(source: str) -> bool:
 
 
 class SourceSettings(DataSettings):
+    locations = ("source", "join", "image_folder", "encoding")
+    source_keys = ("join", "lengths", "split_by_folder")
+
     encoding: str | None = None
     """The encoding of tables and lists that are not UTF-8, such as `cp1252`."""
     classes: tuple[str, ...] | str | None = None

@@ -199,15 +199,9 @@ def _causes(mismatch: Mismatch, mapping: Sequence[Tensor], tensors: Tensors) -> 
     elif reshaped:
         yield "A width differs: check options such as 'model.embed_dim' and 'model.mlp_conserve'."
     if layers := [name for name in unmatched if name not in of_head]:
-        options = [key for part, key in _SWITCHES.items() if all(part in name for name in layers)]
-        culprit = f"'model.{options[0]}'" if options else "'model.name' and the model's options"
-        yield f"One model has layers that the other lacks: check {culprit}."
+        yield "One model has layers that the other lacks: check 'model.name' and its options."
     if reshaped or layers:
         yield "To load only what fits, pass --config.finetune.partial."
-
-
-# The option that adds or removes the tensors with this in their names.
-_SWITCHES = {"wiring_cost": "wiring_lambd", "in_grid_embed": "static_pool"}
 
 
 def _rename(mapping: Sequence[Tensor], tensors: Tensors) -> tuple[Tensors, str | None]:

@@ -12,6 +12,7 @@ import numpy as np
 from jaxtrain.console import log
 from jaxtrain.errors import UsageError, abridge
 from jaxtrain.interop.files import read_file
+from jaxtrain.interop.mapping import Tensor
 from jaxtrain.interop.unpickling import Inert
 
 Tensors = dict[str, np.ndarray]
@@ -49,9 +50,9 @@ class Snapshot:
 
 
 class CheckpointLayout:
-    """Reads the usual layouts, and writes {epoch, loss, model, optimizer}, as TopoMoE does.
+    """Reads the usual layouts, and writes {epoch, loss, model, optimizer}.
 
-    A task whose original does otherwise subclasses this and sets `Task.checkpoint_layout`.
+    A system whose original does otherwise gives a subclass to its task or its `Architecture`.
     """
 
     weight_keys: Sequence[str] = ("model", "state_dict", "model_state_dict", "params", "net")
@@ -98,6 +99,13 @@ class CheckpointLayout:
     def adopt(self, arrays: Tensors, source: str) -> Tensors:
         """A source's arrays, by our paths, made fit to train here. It may refuse them."""
         return arrays
+
+    def kept_on_rewind(self, weights: Tensors, tensors: Sequence[Tensor]) -> Tensors:
+        """Of the `weights` of 'init_from', those that 'finetune.rewind_to' does not replace."""
+        raise UsageError(
+            "'finetune.rewind_to' would keep nothing of 'init_from', since the model fixes no "
+            "mask. Leave it out."
+        )
 
     def alone(self, tensors: Tensors) -> Tensors:
         """The model's own state dict, from that of the root module."""

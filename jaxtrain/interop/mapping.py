@@ -19,7 +19,7 @@ from flax import nnx
 
 from jaxtrain.layers.variables import Constant, Internal
 
-Layout = Mapping[str, tuple[str, tuple[int, ...] | None]]
+TorchNames = Mapping[str, tuple[str, tuple[int, ...] | None]]
 
 _OURS_ALONE = (nnx.RngState, Constant, Internal)
 
@@ -119,7 +119,7 @@ def _variables(module: nnx.Module) -> Iterator[tuple[str, nnx.Variable, tuple[in
         yield name, variable, axes or tuple(range(len(variable.shape)))
 
 
-def _layout(module: nnx.Module) -> Layout:
+def _layout(module: nnx.Module) -> TorchNames:
     if hasattr(module, "torch_layout"):
         return module.torch_layout
     match module:

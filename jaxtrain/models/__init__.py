@@ -1,1 +1,1 @@
-"""Plain nnx models. They know nothing of training."""
+"""Models by name: those of the systems, a user's own, and pretrained ones from the hub."""

@@ -1,7 +1,6 @@
 """Models by name."""
 
 import inspect
-from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -10,50 +9,26 @@ from flax import nnx
 
 from jaxtrain.errors import UsageError, suggest
 from jaxtrain.layers.keys import with_quick_keys
-from jaxtrain.models import experiments, resnet, subspaces, superres, vit
 from jaxtrain.models.architecture import Architecture
-from jaxtrain.models.dnw import options as dnw
-from jaxtrain.models.dnw import tiny
-from jaxtrain.models.dnw.mobilenet import MobileNetV1CIFAR
-from jaxtrain.models.dnw.mobilenet_like import MobileNetV1Like
-from jaxtrain.models.topomoe.model import TopoMoE
-from jaxtrain.models.topomoe.options import TopoMoEOptions, named_models
 from jaxtrain.plugins import import_plugin, is_plugin
 from jaxtrain.schema import Options
-
-
-def _built_in() -> Iterator[tuple[str, Architecture]]:
-    for name, family, preset in named_models():
-        yield name, Architecture(partial(TopoMoE, family), TopoMoEOptions, preset)
-    for name, preset in resnet.named_models():
-        yield name, Architecture(resnet.ResNet, resnet.ResNetOptions, preset)
-    for name, preset in vit.named_models():
-        yield name, Architecture(vit.VisionTransformer, vit.ViTOptions, preset)
-    wired = partial(Architecture, synonyms=dnw.SYNONYMS)
-    yield "dnw_static", wired(tiny.StaticNeuralGraph, dnw.StaticOptions)
-    yield "dnw_discrete_time", wired(tiny.DiscreteTimeNeuralGraph, dnw.DiscreteTimeOptions)
-    yield "dnw_continuous_time", wired(tiny.ContinuousTimeNeuralGraph, dnw.ContinuousTimeOptions)
-    yield "mobilenet_v1_cifar", wired(MobileNetV1CIFAR, dnw.MobileNetOptions)
-    yield "mobilenet_v1_like", wired(MobileNetV1Like, dnw.MobileNetLikeOptions)
-    for system in (superres, subspaces, experiments):
-        yield from system.ARCHITECTURES.items()
-
-
-_ARCHITECTURES = dict(_built_in())
+from jaxtrain.systems import provided
 
 
 def list_models() -> list[str]:
     """The names that `create_model` knows, family names included."""
-    return sorted(_ARCHITECTURES)
+    return sorted(name for models in provided("models") for name in models)
 
 
 def find_architecture(name: str) -> Architecture:
     if is_plugin(name):
         return _from_signature(name)
-    if name not in _ARCHITECTURES:
-        superres.refuse_missing(name)
-        raise UsageError(f"Unknown model '{name}'. {suggest(name, list_models())}")
-    return _ARCHITECTURES[name]
+    for models in provided("models"):
+        if name in models:
+            return models[name]
+    for refuse in provided("refuse_model"):
+        refuse(name)
+    raise UsageError(f"Unknown model '{name}'. {suggest(name, list_models())}")
 
 
 def create_model(name: str, *, rngs: nnx.Rngs | None = None, **options: Any) -> nnx.Module:

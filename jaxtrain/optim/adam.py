@@ -1,5 +1,6 @@
 """Adam, AdamW and NAdam as in PyTorch."""
 
+import abc
 from typing import Any, NamedTuple
 
 import jax
@@ -7,7 +8,20 @@ import jax.numpy as jnp
 import optax
 
 from jaxtrain.interop.optimizer_state import TorchGroup
-from jaxtrain.optim.rule import Arrays, Rule, bias_correction
+from jaxtrain.optim.rule import Arrays, Rule, RuleOptions, bias_correction
+from jaxtrain.schema import (
+    NonNegative,
+)
+
+
+class AdamOptions(RuleOptions):
+    amsgrad: bool = False
+    """Whether Adam divides by the largest second moment so far."""
+
+
+class NAdamOptions(RuleOptions):
+    momentum_decay: NonNegative = 4e-3
+    """How fast NAdam's momentum rises from half of `beta1` to all of it."""
 
 
 class AMSGradState(NamedTuple):
@@ -24,29 +38,22 @@ class NAdamState(NamedTuple):
     nu: Arrays
 
 
-class Adam(Rule):
-    """Kingma and Ba (2015), and with decoupled decay Loshchilov and Hutter (2019)."""
-
+class _Adaptive(Rule):
     def __call__(self, rate: jax.Array) -> optax.GradientTransformation:
         parts = self.direction(), self.add_decay()
         ordered = parts if self.is_decoupled else parts[::-1]
         return optax.chain(*ordered, optax.scale_by_learning_rate(rate))
 
+    @abc.abstractmethod
+    def direction(self) -> optax.GradientTransformation: ...
+
     @property
     def is_decoupled(self) -> bool:
         return self.settings.name not in ("adam", "nadam")
 
-    def direction(self) -> optax.GradientTransformation:
-        b1, b2, eps = self.settings.beta1, self.settings.beta2, self.settings.eps
-        return (_scale_by_amsgrad if self.settings.amsgrad else optax.scale_by_adam)(b1, b2, eps)
-
     @property
     def torch_slots(self) -> dict[str, str]:
-        largest = {"max_exp_avg_sq": "nu_max"} if self.settings.amsgrad else {}
-        return {"step": "count", "exp_avg": "mu", "exp_avg_sq": "nu"} | largest
-
-    def torch_group(self) -> TorchGroup:
-        return TorchGroup(self._torch_options() | {"amsgrad": self.settings.amsgrad, "fused": None})
+        return {"step": "count", "exp_avg": "mu", "exp_avg_sq": "nu"}
 
     def _torch_options(self) -> dict[str, Any]:
         return {
@@ -60,8 +67,27 @@ class Adam(Rule):
         }
 
 
-class NAdam(Adam):
+class Adam(_Adaptive):
+    """Kingma and Ba (2015), and with decoupled decay Loshchilov and Hutter (2019)."""
+
+    settings: AdamOptions
+
+    def direction(self) -> optax.GradientTransformation:
+        b1, b2, eps = self.settings.beta1, self.settings.beta2, self.settings.eps
+        return (_scale_by_amsgrad if self.settings.amsgrad else optax.scale_by_adam)(b1, b2, eps)
+
+    @property
+    def torch_slots(self) -> dict[str, str]:
+        return super().torch_slots | ({"max_exp_avg_sq": "nu_max"} if self.settings.amsgrad else {})
+
+    def torch_group(self) -> TorchGroup:
+        return TorchGroup(self._torch_options() | {"amsgrad": self.settings.amsgrad, "fused": None})
+
+
+class NAdam(_Adaptive):
     """Dozat (2016), with the rising momentum that `optax.nadam` leaves out."""
+
+    settings: NAdamOptions
 
     def direction(self) -> optax.GradientTransformation:
         b1, b2, eps = self.settings.beta1, self.settings.beta2, self.settings.eps

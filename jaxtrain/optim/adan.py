@@ -7,7 +7,20 @@ import jax.numpy as jnp
 import optax
 
 from jaxtrain.interop.optimizer_state import TorchGroup
-from jaxtrain.optim.rule import Arrays, Rule, bias_correction
+from jaxtrain.optim.rule import Arrays, ClippingOptions, Rule, bias_correction
+from jaxtrain.schema import (
+    Fraction,
+)
+
+
+class AdanMomentOptions(ClippingOptions):
+    beta3: Fraction = 0.99
+    """Adan's decay of the second moment."""
+
+
+class AdanOptions(AdanMomentOptions):
+    proximal: bool = False
+    """Whether Adan decays by dividing after its step, instead of shrinking before it."""
 
 
 class AdanState(NamedTuple):
@@ -21,9 +34,11 @@ class AdanState(NamedTuple):
 
 
 class Adan(Rule):
+    settings: AdanOptions
+
     def __call__(self, rate: jax.Array) -> optax.GradientTransformation:
         def update(grads: Any, state: Any, params: Any = None) -> tuple[Arrays, AdanState]:
-            state = self.observe(self.clip(grads), state)
+            state = self.observe(self.settings.clip(grads), state)
             steps = self.direction(state, 1 / bias_correction(self.settings.beta1, state.count))
             changes = {}
             for path, w in params.items():

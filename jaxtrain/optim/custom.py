@@ -1,19 +1,40 @@
 """Users' own optimizers and schedules, named as `module:attribute`."""
 
+import json
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
+import pydantic
 
 from jaxtrain.errors import UsageError
-from jaxtrain.optim.settings import OptimizerSettings
+from jaxtrain.optim.rule import GroupOptions
 from jaxtrain.plugins import import_plugin
 
 
+class CustomOptions(GroupOptions):
+    options: dict[str, Any] = pydantic.Field(default={})
+    """The keyword arguments of your own optimizer, which is called with the rate and these."""
+    schedule_options: dict[str, Any] = pydantic.Field(default={})
+    """The keyword arguments of a `module:attribute` schedule, which gets `lr` and these."""
+
+    @pydantic.field_validator("options", "schedule_options")
+    @classmethod
+    def _as_stored(cls, value: dict[str, Any], info: pydantic.ValidationInfo) -> Any:
+        """As JSON gives them back, so that a resumed run passes the same arguments."""
+        if not _is_plain(value):
+            raise ValueError(
+                f"'{cls.group}.{info.field_name}' is stored with the run, so it can hold only "
+                "numbers, text, lists and mappings with text for keys. Set the rest in a function "
+                "of your own."
+            )
+        return json.loads(json.dumps(value))
+
+
 def custom_optimizer(
-    settings: OptimizerSettings,
+    settings: CustomOptions,
 ) -> Callable[[jax.Array], optax.GradientTransformation]:
     function = import_plugin(settings.name)
     trial = _try(function, settings.name, settings, "options")
@@ -25,8 +46,7 @@ def custom_optimizer(
     return lambda rate: function(rate, **settings.options)
 
 
-def custom_schedule(settings: OptimizerSettings) -> optax.Schedule:
-    name = settings.schedule
+def custom_schedule(name: str, settings: CustomOptions) -> optax.Schedule:
     schedule = _try(import_plugin(name), name, settings, "schedule_options")
     try:
         shape = jax.eval_shape(lambda step: jnp.float32(schedule(step)), jnp.int32(0)).shape
@@ -41,7 +61,7 @@ def custom_schedule(settings: OptimizerSettings) -> optax.Schedule:
     return schedule
 
 
-def _try(function: Any, name: str, settings: OptimizerSettings, key: str) -> Any:
+def _try(function: Any, name: str, settings: CustomOptions, key: str) -> Any:
     options = getattr(settings, key)
     try:
         return function(settings.lr, **options)
@@ -50,3 +70,11 @@ def _try(function: Any, name: str, settings: OptimizerSettings, key: str) -> Any
             f"Cannot call '{name}' with the rate and {dict(options)}: {error}. Give its other "
             f"arguments in '{settings.group}.{key}'."
         ) from error
+
+
+def _is_plain(value: Any) -> bool:
+    if isinstance(value, dict):
+        return all(isinstance(key, str) and _is_plain(item) for key, item in value.items())
+    if isinstance(value, list | tuple):
+        return all(map(_is_plain, value))
+    return isinstance(value, str | int | float | None)

@@ -7,27 +7,10 @@ import jax
 import optax
 
 from jaxtrain.interop.mapping import Tensor
-from jaxtrain.optim.adam import Adam, NAdam
-from jaxtrain.optim.adan import Adan
 from jaxtrain.optim.custom import custom_optimizer
-from jaxtrain.optim.rule import Rule
-from jaxtrain.optim.schedule_free import AdanWithIdleAverage, ScheduleFreeAdamW, ScheduleFreeAdan
-from jaxtrain.optim.settings import OptimizerSettings
-from jaxtrain.optim.sgd import SGD
-from jaxtrain.optim.win import AdamWWin
+from jaxtrain.optim.schedule_free import AdanWithIdleAverage
+from jaxtrain.optim.settings import RULES, OptimizerSettings
 from jaxtrain.plugins import is_plugin
-
-_RULES: dict[str, type[Rule]] = {
-    "adamw": Adam,
-    "adam": Adam,
-    "nadam": NAdam,
-    "nadamw": NAdam,
-    "sgd": SGD,
-    "adan": Adan,
-    "adan_sf": ScheduleFreeAdan,
-    "adamw_sf": ScheduleFreeAdamW,
-    "adamw_win": AdamWWin,
-}
 
 
 def decays(settings: OptimizerSettings, tensor: Tensor) -> bool:
@@ -45,5 +28,5 @@ def create_optimizer(
     """A `ParamGroup.optimizer`. All but a user's own are `Portable`."""
     if is_plugin(settings.name):
         return custom_optimizer(settings)
-    rule = _RULES[settings.name] if settings.schedule_free else AdanWithIdleAverage
+    rule = RULES[settings.name] if settings.schedule_free else AdanWithIdleAverage
     return rule(settings, frozenset(t.path for t in tensors if decays(settings, t)))

@@ -4,6 +4,7 @@ import abc
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -11,16 +12,67 @@ import optax
 
 from jaxtrain.interop.mapping import Tensor
 from jaxtrain.interop.optimizer_state import TorchGroup
-from jaxtrain.optim.settings import OptimizerSettings
+from jaxtrain.schema import (
+    Fraction,
+    NonNegative,
+    Options,
+    Positive,
+    Several,
+)
 
 Arrays = dict[str, jax.Array]
+
+
+class GroupOptions(Options):
+    """What the rule and the schedule share."""
+
+    group: ClassVar[str] = "optimizer"
+    """The key of these settings, for messages."""
+
+    name: str = "adamw"
+    """adamw, adam, nadam, nadamw, sgd, adan, adan_sf, adamw_sf, adamw_win or `module:attribute`."""
+    lr: NonNegative = 6e-4
+    """The peak learning rate. It is not scaled with the batch size."""
+
+
+class RuleOptions(GroupOptions):
+    """Those that any rule accepts, so that a recipe still runs when its rule is changed."""
+
+    beta1: Fraction = 0.9
+    """The decay of the first moment."""
+    beta2: Fraction = 0.95
+    """The decay of the second moment. In Adan, that of the gradient's change."""
+    eps: Positive = 1e-8
+    """Added to the root of the second moment."""
+    momentum: Fraction = 0.9
+    """SGD's decay of the sum of past gradients."""
+    weight_decay: NonNegative = 0.05
+    """AdamW shrinks a weight by the rate times this. SGD, Adam and NAdam take it as L2."""
+    no_decay: Several[str] = ("*.bias", "*embed", "*token", "*router.weight")
+    """Patterns for the PyTorch names of parameters that do not decay."""
+    decay_vectors: bool = False
+    """Whether scalars and vectors decay."""
+    clip_grad: NonNegative | None = 1.0
+    """The largest global norm of the gradient. None or 0 turns clipping off."""
+
+
+class ClippingOptions(RuleOptions):
+    max_grad_norm: NonNegative = 0.0
+    """A second such limit, which Adan and `adamw_win` apply themselves. 0 turns it off."""
+
+    def clip(self, grads: Arrays) -> Arrays:
+        if not self.max_grad_norm:
+            return grads
+        factor = self.max_grad_norm / (optax.tree.norm(grads) + self.eps)
+        return optax.tree.scale(jnp.minimum(1, factor), grads)
 
 
 @dataclass(frozen=True)
 class Rule(abc.ABC):
     """From a learning rate to a transformation of parameters keyed by their paths."""
 
-    settings: OptimizerSettings
+    settings: RuleOptions
+    """A rule narrows this type to the options that it owns. Any other is refused beside it."""
     decayed: frozenset[str]
 
     @abc.abstractmethod
@@ -52,13 +104,6 @@ class Rule(abc.ABC):
             self.settings.weight_decay,
             mask=lambda params: {path: path in self.decayed for path in params},
         )
-
-    def clip(self, grads: Arrays) -> Arrays:
-        """By `max_grad_norm`."""
-        if not self.settings.max_grad_norm:
-            return grads
-        factor = self.settings.max_grad_norm / (optax.tree.norm(grads) + self.settings.eps)
-        return optax.tree.scale(jnp.minimum(1, factor), grads)
 
 
 def bias_correction(beta: float, count: jax.Array) -> jax.Array:

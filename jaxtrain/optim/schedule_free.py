@@ -4,15 +4,40 @@ A base sequence z takes the steps, and x is its weighted average. The parameters
 y = (1 - beta1) z + beta1 x, where gradients are taken. x is what to evaluate.
 """
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import optax
+import pydantic
 
 from jaxtrain.interop.optimizer_state import TorchGroup
-from jaxtrain.optim.adan import Adan, AdanState
-from jaxtrain.optim.rule import Arrays, Rule, bias_correction, copy
+from jaxtrain.optim.adan import Adan, AdanMomentOptions, AdanState
+from jaxtrain.optim.rule import Arrays, Rule, RuleOptions, bias_correction, copy
+from jaxtrain.schema import (
+    Count,
+    NonNegative,
+)
+
+
+class ScheduleFreeOptions(RuleOptions):
+    sf_warmup_steps: Count = 0
+    """The updates of a schedule-free rule's own ramp. In `adan_sf` it only weights the average."""
+    sf_step_power: NonNegative = 0.0
+    """A schedule-free average weights each update by its number to this power."""
+    sf_lr_power: NonNegative = 2.0
+    """It also weights each by the highest rate so far to this power."""
+
+    @pydantic.model_validator(mode="after")
+    def _check_beta1(self) -> Self:
+        if self.name in ("adan_sf", "adamw_sf") and not self.beta1:
+            raise ValueError(f"{self.name} divides by '{self.group}.beta1'. Set it above 0.")
+        return self
+
+
+class ScheduleFreeAdanOptions(ScheduleFreeOptions, AdanMomentOptions):
+    schedule_free: bool = True
+    """False makes `adan_sf` step as `adan` does, while its state keeps the layout of `adan_sf`."""
 
 
 class AverageState(NamedTuple):
@@ -28,6 +53,8 @@ class RMSState(NamedTuple):
 
 class ScheduleFree(Rule):
     """The state is a pair: the base rule's, and an `AverageState`."""
+
+    settings: ScheduleFreeOptions
 
     def evaluation_params(self, state: tuple[Any, AverageState], params: Arrays) -> Arrays:
         return _average(params, state[1].z, self.settings.beta1)
@@ -98,12 +125,14 @@ class ScheduleFreeAdan(ScheduleFree, Adan):
     ramp weights the average without scaling the step.
     """
 
+    settings: ScheduleFreeAdanOptions  # type: ignore[assignment]  # it takes no proximal step
+
     def __call__(self, rate: jax.Array) -> optax.GradientTransformation:
         def init(params: Any) -> tuple[AdanState, AverageState]:
             return self.start(params), _start_average(params)
 
         def update(grads: Any, state: Any, params: Any = None) -> tuple[Arrays, Any]:
-            grads = self.clip(grads)
+            grads = self.settings.clip(grads)
             adan = self.observe(grads, state[0])
             _, share, average = self._weigh(state[1], rate, adan.count, self.settings.beta3)
             steps = self.direction(adan, bias_correction(self.settings.beta1, adan.count))

@@ -1,16 +1,58 @@
 """Learning rates as functions of the number of updates made."""
 
+from typing import Literal, Self
+
 import jax.numpy as jnp
 import optax
+import pydantic
 from jax.typing import ArrayLike
 
-from jaxtrain.optim.custom import custom_schedule
-from jaxtrain.optim.settings import OptimizerSettings
+from jaxtrain.optim.custom import CustomOptions, custom_schedule
 from jaxtrain.plugins import is_plugin
+from jaxtrain.schema import (
+    Count,
+    Positive,
+    Probability,
+    Several,
+    Size,
+)
+
+SCHEDULES = "cosine", "constant", "linear", "step", "multistep", "exponential", "cosine_annealing"
+
+
+class ScheduleOptions(CustomOptions):
+    schedule: str = "cosine"
+    """cosine, constant, linear, step, multistep, exponential, cosine_annealing or your own."""
+    schedule_unit: Literal["epoch", "update"] = "epoch"
+    """What `step`, `multistep`, `exponential` and `cosine_annealing` count."""
+    milestones: Several[Count] = ()
+    """The epochs or updates, from 0, at whose start `multistep` multiplies the rate by `gamma`."""
+    step_size: Size | None = None
+    """The epochs or updates after which `step` multiplies the rate by `gamma`, again and again."""
+    gamma: Positive = 0.1
+    """The factor of `step` and `multistep`, and of `exponential` after every epoch or update."""
+    half_period: Size | None = None
+    """The epochs or updates in which `cosine_annealing` falls (`T_max`). The run by default."""
+    epoch_length: Positive | None = None
+    """The updates that `cosine` and `linear` take an epoch to have. The true number by default."""
+    warmup_fraction: Probability = 0.1
+    """The share of the run in which the rate rises to `lr`."""
+    warmup_steps: Count | None = None
+    """Replaces `warmup_fraction`: update i, counted from 1, has i / `warmup_steps` of `lr`."""
+    min_lr_fraction: Probability = 0.05
+    """Where `warmup_fraction` starts, and the cosines and `linear` end, as a share of `lr`."""
+
+    @pydantic.model_validator(mode="after")
+    def _check_schedule(self) -> Self:
+        if self.schedule == "step" and self.step_size is None:
+            raise ValueError(
+                f"The schedule 'step' needs '{self.group}.step_size', in {self.schedule_unit}s."
+            )
+        return self
 
 
 def create_schedule(
-    settings: OptimizerSettings, steps: int, steps_per_epoch: int = 1
+    settings: ScheduleOptions, steps: int, steps_per_epoch: int = 1
 ) -> optax.Schedule:
     """A line up to the peak, then the chosen decay.
 
@@ -22,14 +64,14 @@ def create_schedule(
         warmup, start = max(settings.warmup_steps - 1, 0), 1 / max(settings.warmup_steps, 1)
     rise = optax.linear_schedule(start, 1, max(warmup, 1))
     if is_plugin(settings.schedule):
-        own = custom_schedule(settings)
+        own = custom_schedule(settings.schedule, settings)
         return lambda step: jnp.where(step < warmup, settings.lr * rise(step), own(step))
     share = _decay(settings, steps, steps_per_epoch, warmup)
     return lambda step: settings.lr * jnp.where(step < warmup, rise(step), share(step))
 
 
 def _decay(
-    settings: OptimizerSettings, steps: int, steps_per_epoch: int, warmup: int
+    settings: ScheduleOptions, steps: int, steps_per_epoch: int, warmup: int
 ) -> optax.Schedule:
     """As a share of the peak."""
     floor = settings.min_lr_fraction

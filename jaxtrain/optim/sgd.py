@@ -1,14 +1,33 @@
 """Stochastic gradient descent as in PyTorch."""
 
+from typing import Self
+
 import jax
 import optax
+import pydantic
 
 from jaxtrain.interop.optimizer_state import TorchGroup
-from jaxtrain.optim.rule import Rule
+from jaxtrain.optim.rule import Rule, RuleOptions
+
+
+class SGDOptions(RuleOptions):
+    nesterov: bool = False
+    """Whether SGD looks ahead along its momentum."""
+
+    @pydantic.model_validator(mode="after")
+    def _check_nesterov(self) -> Self:
+        if self.nesterov and not (self.name == "sgd" and self.momentum):
+            raise ValueError(
+                f"'{self.group}.nesterov' is a kind of SGD's momentum. Set '{self.group}.name' to "
+                f"sgd and '{self.group}.momentum' above 0, or leave it out."
+            )
+        return self
 
 
 class SGD(Rule):
     """Weight decay joins the gradient, and so the momentum. The rate applies last."""
+
+    settings: SGDOptions
 
     def __call__(self, rate: jax.Array) -> optax.GradientTransformation:
         step = optax.sgd(rate, self.settings.momentum or None, self.settings.nesterov)

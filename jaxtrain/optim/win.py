@@ -1,13 +1,23 @@
 """AdamW with weight-decay-integrated Nesterov acceleration (Zhou, Xie and Yan, 2023)."""
 
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import optax
 
 from jaxtrain.interop.optimizer_state import TorchGroup
-from jaxtrain.optim.adam import Adam
-from jaxtrain.optim.rule import Arrays, copy
+from jaxtrain.optim.adam import Adam, AdamOptions
+from jaxtrain.optim.rule import Arrays, ClippingOptions, copy
+from jaxtrain.schema import (
+    Positive,
+)
+
+
+class WinOptions(AdamOptions, ClippingOptions):
+    acceleration: Literal["win2", "win", "none"] = "win2"
+    """Whether `adamw_win` takes two reckless steps beside the cautious one, or one, or none."""
+    reckless_steps: tuple[Positive, Positive] = (2.0, 8.0)
+    """Their rates, as multiples of `lr`."""
 
 
 class WinState(NamedTuple):
@@ -20,8 +30,10 @@ class WinState(NamedTuple):
 class AdamWWin(Adam):
     """Several sequences follow Adam's direction, each drawn to those with smaller steps."""
 
+    settings: WinOptions
+
     def __call__(self, rate: jax.Array) -> optax.GradientTransformation:
-        clip = optax.stateless(lambda grads, _: self.clip(grads))
+        clip = optax.stateless(lambda grads, _: self.settings.clip(grads))
         if self.settings.acceleration == "none":
             return optax.chain(clip, super().__call__(rate))
         return optax.chain(clip, self.direction(), self._accelerate(rate))

@@ -11,12 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxtrain.abilities import HasFeatures, NamedExamples
 from jaxtrain.errors import UsageError, abridge
 from jaxtrain.results.files import write_figure, writing
 from jaxtrain.results.strongest import Strongest
 from jaxtrain.results.tables import printable
-from jaxtrain.task import Arrays, Runner
+from jaxtrain.training.capabilities import HasFeatures, NamedExamples
+from jaxtrain.training.task import Arrays, Runner
 
 _CHUNK_BYTES = 1 << 18
 

@@ -12,9 +12,10 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from jaxtrain.abilities import Row
 from jaxtrain.errors import UsageError
 from jaxtrain.results.files import writing
+
+Row = Mapping[str, Any]
 
 _DELIMITERS = {".csv": ",", ".tsv": "\t"}
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from jaxtrain.data.examples import Examples
 from jaxtrain.errors import UsageError
-from jaxtrain.task import Arrays, HostArrays, Runner, Task
+from jaxtrain.training.task import Arrays, HostArrays, Runner, Task
 
 if TYPE_CHECKING:
     from jaxtrain.training.plan import Plan

@@ -13,9 +13,8 @@ from jaxtrain.data.examples import BROKEN, Examples
 from jaxtrain.data.pipeline import eval_batches
 from jaxtrain.errors import UsageError
 from jaxtrain.layers.faults import collecting_faults, raise_faults, without_faults
-from jaxtrain.task import Arrays, Forward, HostArrays, Task
-from jaxtrain.training.sharding import Layout
-from jaxtrain.training.state import Skeleton
+from jaxtrain.training.sharded_model import ShardedModel
+from jaxtrain.training.task import Arrays, Forward, HostArrays
 
 IN_FLIGHT = 2
 """How far the host runs ahead of the devices. Without a bound, CPU collectives deadlock."""
@@ -26,11 +25,11 @@ _INSPECTED = 16
 class Evaluator:
     """Evaluation mode and float32. Each example counts once, whatever the batch and devices."""
 
-    def __init__(self, task: Task, skeleton: Skeleton, layout: Layout) -> None:
-        self.task, self._skeleton, self._layout = task, skeleton, layout
+    def __init__(self, model: ShardedModel) -> None:
+        self.task, self._model, self._partitioner = model.task, model, model.partitioner
         self._compiled: dict[Callable[..., Any], Any] = {}
-        self._remember = self.jit(lambda model, _: task.remember(model))
-        self._share = jax.jit(lambda flags: flags, out_shardings=layout.replicated)
+        self._remember = self.jit(lambda module, _: model.task.remember(module))
+        self._share = jax.jit(lambda flags: flags, out_shardings=model.partitioner.replicated)
 
     def jit(self, function: Callable[[Any, Arrays], Any]) -> Any:
         """`function(model, batch)`, compiled as a function of (params, buffers, batch)."""
@@ -38,16 +37,18 @@ class Evaluator:
             return self._compiled[function]
 
         def forward(params: Arrays, buffers: Arrays, batch: Arrays) -> Any:
-            model = self._skeleton.bind(*self._layout.gather((params, buffers)), jax.random.key(0))
-            model.eval()
+            module = self._model.bind(params, buffers)
             with collecting_faults() as faults:
-                result = function(model, batch)
+                result = function(module, batch)
             return result | faults if faults and isinstance(result, dict) else result
 
-        options = compiler.options(
-            self._layout.mesh, deterministic=self.task.settings.deterministic
+        compiled = compiler.jit(
+            forward,
+            self._partitioner.mesh,
+            deterministic=self.task.settings.deterministic,
+            cpu_tuning=self.task.settings.cpu_tuning,
+            out_shardings=self._partitioner.replicated,
         )
-        compiled = jax.jit(forward, out_shardings=self._layout.replicated, compiler_options=options)
         return self._compiled.setdefault(function, compiled)
 
     def batch_size(self, count: int) -> int:
@@ -91,11 +92,11 @@ class Evaluator:
             raise UsageError(f"All {len(indices):,} examples are broken. Replace them.")
 
     def survey(
-        self, model: Any, params: Arrays, buffers: Arrays, before: Arrays
+        self, params: Arrays, buffers: Arrays, before: Arrays
     ) -> tuple[dict[str, float], Arrays]:
         """The task's metrics of the model itself, and what to remember for the next time."""
         now = self._remember(params, buffers, {})
-        return self.task.survey(model, *jax.device_get((now, before))), now
+        return self.task.survey(self._model.outline, *jax.device_get((now, before))), now
 
     def inspect(self, params: Arrays, buffers: Arrays, examples: Examples) -> Any:
         """The task's material for figures, from examples spread evenly over the split."""
@@ -104,12 +105,12 @@ class Evaluator:
             return jax.device_get(self.jit(self.task.inspect)(params, buffers, next(batches)))
 
     def _fit(self, size: int) -> int:
-        return -(-size // self._layout.size) * self._layout.size
+        return -(-size // self._partitioner.size) * self._partitioner.size
 
     def _batches(self, examples: Examples, indices: Sequence[int], size: int) -> Any:
-        data, share = self.task.settings.data, self._layout.share
+        data, share = self.task.settings.data, self._partitioner.share
         batches = eval_batches(examples, data, indices=indices, batch_size=size, share=share)
-        return self._layout.prefetch(batches, data.prefetch)
+        return self._partitioner.prefetch(batches, data.prefetch)
 
 
 def counted(outputs: HostArrays, total: int) -> dict[str, int]:

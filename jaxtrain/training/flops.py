@@ -13,6 +13,7 @@ def count_flops(jaxpr: core.Jaxpr) -> int:
     """
     total = 0
     for equation in jaxpr.eqns:
+        equation = equation.params.get("original", equation)  # of one that is rewritten for CPUs
         name, params = equation.primitive.name, equation.params
         if name in ("dot_general", "conv_general_dilated"):
             total += 2 * _multiply_adds(equation)

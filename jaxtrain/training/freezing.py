@@ -13,7 +13,7 @@ from flax import nnx
 from jaxtrain.errors import UsageError, abridge
 from jaxtrain.interop.mapping import Tensor, dotted
 from jaxtrain.settings import FinetuneSettings
-from jaxtrain.task import ParamGroup, Update
+from jaxtrain.training.task import ParamGroup, Update
 
 
 def frozen_paths(settings: FinetuneSettings, tensors: Sequence[Tensor]) -> frozenset[str]:

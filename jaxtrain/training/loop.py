@@ -7,12 +7,10 @@ from typing import Any
 from jaxtrain.cluster import job, preemption
 from jaxtrain.console import log
 from jaxtrain.training.callbacks import Progress
-from jaxtrain.training.checkpoint import Record
 from jaxtrain.training.monitor import Monitor
+from jaxtrain.training.outputs import Record, Reporter, Saver
 from jaxtrain.training.plan import Plan
 from jaxtrain.training.program import compile_step
-from jaxtrain.training.reporting import Reporter
-from jaxtrain.training.saving import Saver
 from jaxtrain.training.state import TrainState
 
 

@@ -10,12 +10,12 @@ import jax
 
 from jaxtrain.errors import DivergedError
 from jaxtrain.layers.faults import raise_faults, without_faults
-from jaxtrain.task import Arrays
 from jaxtrain.training.evaluation import IN_FLIGHT
 from jaxtrain.training.hardware import peak_flops, peak_memory
+from jaxtrain.training.outputs import Reporter
 from jaxtrain.training.plan import Plan
-from jaxtrain.training.reporting import Reporter
 from jaxtrain.training.step import StepReport
+from jaxtrain.training.task import Arrays
 
 
 class Monitor:

@@ -12,13 +12,13 @@ from jaxtrain.data.examples import Examples
 from jaxtrain.data.pipeline import steps_per_epoch, train_batches
 from jaxtrain.errors import UsageError
 from jaxtrain.settings import Settings
-from jaxtrain.task import Arrays, RunLength, Task
 from jaxtrain.training.callbacks import Callback, Callbacks
-from jaxtrain.training.checkpoint import Checkpoint
 from jaxtrain.training.flops import count_flops
 from jaxtrain.training.program import Program
-from jaxtrain.training.sharding import Layout
-from jaxtrain.training.splits import Resumed, Splits, data_changed
+from jaxtrain.training.sharded_model import ShardedModel
+from jaxtrain.training.sharding import Partitioner
+from jaxtrain.training.splits import History, Splits
+from jaxtrain.training.task import Arrays, RunLength, Task
 from jaxtrain.training.validation import Validator
 
 
@@ -41,20 +41,22 @@ class Plan:
         task: Task,
         callbacks: Sequence[Callback] = (),
         target: Target | None = None,
-        resumed: Resumed | None = None,
+        history: History | None = None,
     ) -> None:
         self.task, self.callbacks = task, Callbacks(callbacks)
         self.settings: Settings = task.settings
         settings = self.settings
-        layout = Layout.create(settings.sharding, settings.fsdp_devices, target)
-        _check_batch_size(settings, layout.size)
-        self.data = Splits(task, self.callbacks, resumed)
+        partitioner = Partitioner.create(settings.sharding, settings.fsdp_devices, target)
+        _check_batch_size(settings, partitioner.size)
+        history = history or History()
+        self.data = Splits(task, self.callbacks, history)
         self.splits, self.train = self.data.examples, self.data.examples["train"]
         sizes = {f"the {role} split": len(examples) for role, examples in self.splits.items()}
         job.require_same("numbers of examples", sizes)
         self.length = run_length(self.train, settings)
-        if resumed and not resumed.allow_changes:
-            _check_epoch(resumed.checkpoint, self.length.steps_per_epoch)
+        now, before = self.length.steps_per_epoch, history.steps_per_epoch
+        if before not in (None, now):
+            history.require_same([f"an epoch has {now:,} steps, and had {before:,}"])
 
         def every(period: int | None, epochs: int = 1) -> Cadence:
             default = epochs * self.length.steps_per_epoch
@@ -66,9 +68,9 @@ class Plan:
         self.figures = every(settings.figure_every, settings.figure_epochs)
         self.epochs = every(None)
 
-        self.program = Program(task, self.length, layout)
+        self.program = Program(ShardedModel(task, partitioner), self.length)
         example = self.train.load(0, np.random.default_rng(0))
-        self.batch = layout.outline(example, settings.batch_size)
+        self.batch = partitioner.abstract_batch(example, settings.batch_size)
         self.traced_step = self.program.trace(self.batch)
         self.flops = count_flops(self.traced_step.jaxpr.jaxpr)
         self.validator = Validator(
@@ -78,22 +80,16 @@ class Plan:
 
     def batches(self, steps: range) -> AbstractContextManager[Iterator[Arrays]]:
         """The training batches of `steps`, on the devices."""
-        settings, layout = self.settings, self.program.layout
+        settings, partitioner = self.settings, self.program.model.partitioner
         source = train_batches(
             self.train,
             settings.data,
             batch_size=settings.batch_size,
             seed=settings.seed,
             steps=steps,
-            share=layout.share,
+            share=partitioner.share,
         )
-        return layout.prefetch(source, settings.data.prefetch)
-
-
-def _check_epoch(checkpoint: Checkpoint, steps: int) -> None:
-    """All that a checkpoint knows of its data, if it was imported or has format 1."""
-    if (before := checkpoint.record.steps_per_epoch) not in (None, steps):
-        raise data_changed(checkpoint, f"an epoch has {steps:,} steps, and had {before:,}")
+        return partitioner.prefetch(source, settings.data.prefetch)
 
 
 def _check_batch_size(settings: Settings, devices: int) -> None:
@@ -114,5 +110,4 @@ def run_length(train: Examples, settings: Settings) -> RunLength:
             f"'batch_size' ({settings.batch_size}) exceeds the {len(train)} training examples. "
             "Lower it, or raise 'data.epoch_repeats'."
         )
-    steps = settings.steps or (settings.epochs or 0) * per_epoch
-    return RunLength(1 if settings.debug else steps, per_epoch)
+    return RunLength.of(settings, per_epoch)

@@ -1,4 +1,4 @@
-"""A task, compiled for a mesh: the functions that create and advance its state."""
+"""A model's training, compiled: the functions that create and advance its state."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -16,50 +16,56 @@ from jaxtrain.backends.cuda.kernels import Kernels
 from jaxtrain.cluster import job, preemption
 from jaxtrain.console import log
 from jaxtrain.errors import UsageError, abridge, headline
-from jaxtrain.interop.mapping import Tensor, tensor_map
+from jaxtrain.interop.mapping import Tensor
 from jaxtrain.layers.variables import Constant, Internal
-from jaxtrain.settings import Settings
-from jaxtrain.task import Arrays, ParamGroup, RunLength, Task, Update
 from jaxtrain.training.freezing import freeze, frozen_paths
-from jaxtrain.training.sharding import Layout, place
-from jaxtrain.training.state import Skeleton, TrainState, split_arrays
+from jaxtrain.training.sharded_model import ShardedModel
+from jaxtrain.training.sharding import place
+from jaxtrain.training.state import TrainState, split_arrays
 from jaxtrain.training.step import StepReport, TrainStep
+from jaxtrain.training.task import Arrays, ParamGroup, RunLength, Task, Update
 
 
 class Program:
     """Making one checks the task. It allocates and compiles nothing."""
 
-    def __init__(self, task: Task, length: RunLength, layout: Layout) -> None:
-        self.task, self.layout = task, layout
-        self.settings: Settings = task.settings
-        self.model, self.tensors = outline(task)
-        self.skeleton = Skeleton(self.model)
-        updates = task.updates(self.model, length)
-        params, buffers = split_arrays(self.model)
-        _check_groups(updates, params)
+    def __init__(self, model: ShardedModel, length: RunLength) -> None:
+        self.model, self.task, self.settings = model, model.task, model.settings
+        self._partitioner, task, settings = model.partitioner, model.task, model.settings
+        updates = task.updates(model.outline, length)
+        _check_groups(updates, model.params)
         self.groups = list({g.name: g for update in updates for g in update.groups}.values())
         """As the task declared them, frozen parameters included."""
-        self.frozen = frozen_paths(self.settings.finetune, self.tensors)
+        self.frozen = frozen_paths(settings.finetune, model.tensors)
         self.updates = freeze(updates, self.frozen)
         self._check_settings()
 
-        mode, exact = self.settings.kernels, self.settings.deterministic
-        kernels = Kernels.choose(mode, layout.device, deterministic=exact)
-        # The lesser networks, such as a discriminator, are never evaluated.
-        lesser = tuple(f"{part}." for part in task.checkpoint_layout.parts[1:])
-        statistics = self.skeleton.statistics() if self.settings.average_statistics else []
-        measured = [path for path in statistics if not path.startswith(lesser)]
+        device, exact = model.partitioner.device, settings.deterministic
+        kernels = Kernels.choose(settings.kernels, device, deterministic=exact)
+        # Only the first network is ever evaluated, and not a critic beside it.
+        auxiliary = tuple(f"{part}." for part in task.checkpoint_layout.parts[1:])
+        statistics = model.skeleton.statistics() if settings.average_statistics else []
+        measured = [path for path in statistics if not path.startswith(auxiliary)]
         self._step = TrainStep(
-            self.skeleton, self.updates, self.settings, layout, task.prepare, kernels, measured
+            model.skeleton,
+            self.updates,
+            settings,
+            model.partitioner,
+            task.prepare,
+            kernels,
+            measured,
         )
-        shapes = jax.eval_shape(self._start, params, buffers, np.uint32(0))
-        memory = dict.fromkeys(shapes.memory, layout.replicated)  # every host reads it
-        self.shardings: TrainState = layout.shardings(shapes)._replace(memory=memory)
-        self.abstract_state: TrainState = jax.tree.map(
-            lambda array, where: jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=where),
-            shapes,
-            self.shardings,
-        )
+
+    @cached_property
+    def abstract_state(self) -> TrainState:
+        shapes = jax.eval_shape(self._start, *split_arrays(self.model.outline), np.uint32(0))
+        memory = dict.fromkeys(shapes.memory, self._partitioner.replicated)  # every host reads it
+        shardings = self._partitioner.shardings(shapes)._replace(memory=memory)
+        return self._partitioner.abstract(shapes, shardings)
+
+    @cached_property
+    def shardings(self) -> TrainState:
+        return jax.tree.map(lambda array: array.sharding, self.abstract_state)
 
     @property
     def kernels(self) -> Kernels:
@@ -67,24 +73,24 @@ class Program:
 
     @cached_property
     def _jitted(self) -> Any:
-        return jax.jit(
+        return compiler.jit(
             self._step.__call__,
-            in_shardings=(self.shardings, self.layout.batch, self.layout.replicated),
-            out_shardings=(self.shardings, self.layout.replicated),
+            self._partitioner.mesh,
+            deterministic=self.settings.deterministic,
+            cpu_tuning=self.settings.cpu_tuning,
+            in_shardings=(self.shardings, self._partitioner.batch, self._partitioner.replicated),
+            out_shardings=(self.shardings, self._partitioner.replicated),
             donate_argnums=0,
-            compiler_options=compiler.options(
-                self.layout.mesh, deterministic=self.settings.deterministic
-            ),
         )
 
     @cached_property
     def constants(self) -> Arrays:
         """The compiled step's third argument."""
         values = self.task.constants()
-        shapes = {path: a.shape for path, a in self.skeleton.outlines(Constant).items()}
+        shapes = {path: a.shape for path, a in self.model.skeleton.outlines(Constant).items()}
         if wrong := [p for p in shapes if p not in values or values[p].shape != shapes[p]]:
             raise UsageError(f"The task's constants lack a fitting array for {abridge(wrong)}.")
-        return {path: place(values[path], self.layout.replicated) for path in shapes}
+        return {path: place(values[path], self._partitioner.replicated) for path in shapes}
 
     def step(self, state: TrainState, batch: Any) -> tuple[TrainState, StepReport]:
         """One update. `state` is donated."""
@@ -94,7 +100,7 @@ class Program:
         """The step. Where it can run, each fused kernel in it has matched the plain form."""
         try:
             traced = self._jitted.trace(
-                self.abstract_state, batch, self.skeleton.outlines(Constant)
+                self.abstract_state, batch, self.model.skeleton.outlines(Constant)
             )
         except Exception as error:
             if not self.kernels.calls:
@@ -114,13 +120,13 @@ class Program:
 
     @property
     def _runs_kernels(self) -> bool:
-        return not (self.kernels.interpret or self.layout.is_described)
+        return not (self.kernels.interpret or self._partitioner.is_described)
 
     def _kernel_faults(self) -> dict[str, str]:
         """Those that any process finds, since all must run the same step."""
         if not (self.kernels.calls and self._runs_kernels):
             return {}
-        found = job.exchange(self.kernels.faults(self.layout.device))
+        found = job.exchange(self.kernels.faults(self._partitioner.device))
         return {name: fault for faults in found for name, fault in faults.items()}
 
     def evaluated(self, state: TrainState) -> Arrays:
@@ -152,8 +158,10 @@ class Program:
     def settle(self, state: TrainState) -> TrainState:
         if type(self.task).settle is Task.settle:
             return state
-        internals = {path: state.buffers[path] for path in self.skeleton.outlines(Internal)}
-        new = self.task.settle(jax.device_get(jax.device_put(internals, self.layout.replicated)))
+        internals = {path: state.buffers[path] for path in self.model.skeleton.outlines(Internal)}
+        new = self.task.settle(
+            jax.device_get(jax.device_put(internals, self._partitioner.replicated))
+        )
         if jax.process_count() > 1:  # their fits may differ by rounding, or in a sign
             new = multihost_utils.broadcast_one_to_all(new)
         placed = {
@@ -165,31 +173,16 @@ class Program:
 
     def init(self, weights: dict[str, Any] | None = None) -> TrainState:
         """A fresh state, created in its shards. `weights` replace initial arrays, by path."""
-
-        def create(seed: jax.Array, weights: Arrays) -> TrainState:
-            key, _ = jax.random.split(jax.random.key(seed))
-            params, buffers = (
-                {path: weights.get(path, a).astype(a.dtype) for path, a in arrays.items()}
-                for arrays in split_arrays(self.task.build(nnx.Rngs(key)))
-            )
-            return self._start(params, buffers, seed)
-
-        places: dict[str, Any] = self.shardings.params | self.shardings.buffers
-        placed = {path: place(a, places[path]) for path, a in (weights or {}).items()}
-        # It runs once, so a quick compilation is worth more than quick code.
-        quick = {"xla_backend_optimization_level": 1}
-        compiled = jax.jit(create, out_shardings=self.shardings, compiler_options=quick)
-        return compiled(np.uint32(self.settings.seed), placed)
+        return self.model.create(weights or {}, self._start, self.abstract_state)
 
     def members(self, group: ParamGroup) -> list[Tensor]:
         """The parameters of one of `groups`, in the order of PyTorch's `parameters()`."""
-        own = [t for t in self.tensors if t.is_parameter and t.alias_of is None]
+        own = [t for t in self.model.tensors if t.is_parameter and t.alias_of is None]
         return [tensor for tensor in own if group.select(tensor.path)]
 
     def _start(self, params: Arrays, buffers: Arrays, seed: jax.Array) -> TrainState:
-        model = self.skeleton.bind(*self.layout.gather((params, buffers)), jax.random.key(0))
-        model.eval()
-        return self._step.init(params, buffers, seed)._replace(memory=self.task.remember(model))
+        memory = self.task.remember(self.model.bind(params, buffers))
+        return self._step.init(params, buffers, seed)._replace(memory=memory)
 
     def _check_settings(self) -> None:
         settings = self.settings
@@ -199,20 +192,9 @@ class Program:
                     f"The loss of '{update.name}' is taken over the whole batch, so its parts "
                     "cannot be accumulated. Set 'accum_steps' to 1."
                 )
-        if settings.remat and not any(hasattr(m, "remat") for _, m in nnx.iter_modules(self.model)):
+        modules = nnx.iter_modules(self.model.outline)
+        if settings.remat and not any(hasattr(m, "remat") for _, m in modules):
             raise UsageError("This model has no blocks to rematerialise. Set 'remat' to false.")
-
-
-def outline(task: Task) -> tuple[nnx.Module, list[Tensor]]:
-    """The root module with shapes for values, and its state dict's entries in PyTorch's order."""
-    tensors: list[Tensor] = []
-
-    def build() -> nnx.Module:
-        model = task.build(nnx.Rngs(0))
-        tensors.extend(tensor_map(model))  # in here, since nnx sorts the attributes on the way out
-        return model
-
-    return nnx.eval_shape(build), tensors
 
 
 def compile_step(traced: jax.stages.Traced) -> jax.stages.Compiled:

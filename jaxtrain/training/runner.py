@@ -9,8 +9,8 @@ import numpy as np
 
 from jaxtrain.console import progress_bar
 from jaxtrain.data.examples import Examples
-from jaxtrain.task import Arrays, Forward, HostArrays, concatenate
 from jaxtrain.training.evaluation import Evaluator, counted
+from jaxtrain.training.task import Arrays, Forward, HostArrays, concatenate
 
 
 @dataclass(frozen=True)
@@ -47,3 +47,7 @@ class LoadedModel:
             count = min(count, self.evaluator.batch_size(count))
         outputs = concatenate(rows for _, rows in self.stream(task.evaluate, examples, count))
         return task.summarize(outputs) | counted(outputs, count)
+
+    def survey(self) -> dict[str, float]:
+        """The task's metrics of the model itself, outside a run."""
+        return self.evaluator.survey(self.params, self.buffers, {})[0]

@@ -16,7 +16,7 @@ from jaxtrain.cluster import job
 from jaxtrain.data.examples import Example
 from jaxtrain.data.pipeline import Share
 from jaxtrain.errors import UsageError, abridge
-from jaxtrain.task import Arrays
+from jaxtrain.training.task import Arrays
 
 T = TypeVar("T")
 
@@ -24,7 +24,7 @@ T = TypeVar("T")
 _SMALLEST_SHARDED = 1024
 
 
-class Layout:
+class Partitioner:
     """A mesh (replica, fsdp). Batches are divided over both axes, and the state over `fsdp`."""
 
     def __init__(self, devices: list[jax.Device], fsdp: int = 1) -> None:
@@ -41,7 +41,7 @@ class Layout:
     @classmethod
     def create(
         cls, sharding: str, fsdp_devices: int | None = None, target: Target | None = None
-    ) -> "Layout":
+    ) -> "Partitioner":
         """Over all devices. FSDP's traffic is heavy, so by default it stays inside each host."""
         hosts = target.hosts() if target else group_by_host(jax.devices(), job.hostnames())
         devices = [device for host in hosts for device in host]
@@ -72,15 +72,23 @@ class Layout:
 
         return jax.tree.map(choose, tree)
 
+    def abstract(self, tree: Any, shardings: Any = None) -> Any:
+        """The shape, type and sharding of each array."""
+        return jax.tree.map(
+            lambda array, where: jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=where),
+            tree,
+            self.shardings(tree) if shardings is None else shardings,
+        )
+
     def gather(self, tree: T) -> T:
         """Whole copies, inside a step. Left to itself, XLA might move the activations instead."""
         return jax.lax.with_sharding_constraint(tree, self.replicated)
 
     def scatter(self, tree: T) -> T:
-        """Back to the state's layout, inside a step."""
+        """Back to the state's shards, inside a step."""
         return jax.lax.with_sharding_constraint(tree, self.shardings(tree))
 
-    def outline(self, example: Example, size: int) -> dict[str, jax.ShapeDtypeStruct]:
+    def abstract_batch(self, example: Example, size: int) -> dict[str, jax.ShapeDtypeStruct]:
         """The shapes of a global batch of `size` such examples."""
         arrays = {name: np.asarray(array) for name, array in example.items()}
         return {

@@ -1,5 +1,6 @@
 """Opening a run's splits, so that no score comes from a sample that was trained on."""
 
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,42 +12,46 @@ from jaxtrain.data.fingerprints import Fingerprints, identify
 from jaxtrain.data.folds import count_samples, subset
 from jaxtrain.errors import UsageError
 from jaxtrain.settings import Settings
-from jaxtrain.task import Task
 from jaxtrain.training.callbacks import Callbacks
-from jaxtrain.training.checkpoint import Checkpoint
 from jaxtrain.training.data_record import DataRecord
-from jaxtrain.training.folder import find_checkpoint
+from jaxtrain.training.task import Task
 
 _MOST_UNDETECTED = 0.1
 _ALLOW = "To score them all the same, pass --config.data.allow_overlap."
 
 
 @dataclass(frozen=True)
-class Resumed:
-    """The checkpoint that a run continues from."""
+class History:
+    """What the weights that a run starts from have been trained on."""
 
-    checkpoint: Checkpoint
-    allow_changes: bool
+    records: Sequence[DataRecord] = ()
+    resumed: Path | None = None
+    """The checkpoint that they are from, if the run must go on with the very same data."""
+    steps_per_epoch: int | None = None
+    """All that such a checkpoint knows of its data, if it was imported or has format 1."""
+
+    def require_same(self, changes: Iterable[str]) -> None:
+        if self.resumed and (how := " and ".join(changes)):
+            raise UsageError(
+                f"The data are not those that '{self.resumed}' was trained with: {how}. Restore "
+                "them, choose another --workdir, or continue on the new data with --allow_changes."
+            )
 
 
 class Splits:
     """The examples under `train`, and under `val` and `test` if the run has those."""
 
-    def __init__(self, task: Task, callbacks: Callbacks, resumed: Resumed | None = None) -> None:
+    def __init__(self, task: Task, callbacks: Callbacks, history: History) -> None:
         settings: Settings = task.settings
         name = settings.data.train_split
         train = _open(task, name, training=True)
         scored = {role: _open(task, split) for role, split in settings.scored.items()}
         # Bags must agree on what they score, so each counts all that it could have drawn.
-        whole = task.examples(name, training=False) if settings.fold or settings.bag else train
+        whole = task.examples(name, training=False) if settings.is_member else train
         prints = {role: identify(found) for role, found in ({"train": whole} | scored).items()}
 
-        if resumed and (stored := resumed.checkpoint.data):
-            if not resumed.allow_changes and (changes := list(stored.changes(prints))):
-                raise data_changed(resumed.checkpoint, " and ".join(changes))
-            self.record = DataRecord.create(prints, [stored])
-        else:
-            self.record = DataRecord.create(prints, [] if resumed else _inherited(settings))
+        history.require_same(c for record in history.records for c in record.changes(prints))
+        self.record = DataRecord.create(prints, history.records)
 
         self.examples = {"train": callbacks.edit_examples(name, True, train)}
         self.positions: dict[str, np.ndarray] = {}
@@ -60,10 +65,10 @@ class Splits:
             self.examples[role] = callbacks.edit_examples(split, False, examples)
 
 
-def open_scored(task: Task, callbacks: Callbacks) -> dict[str, Examples]:
+def open_scored(task: Task, callbacks: Callbacks, history: History) -> dict[str, Examples]:
     """The examples under `val` and `test`, for the first weights alone."""
     settings, found = task.settings, {}
-    trained = Fingerprints.join([record.trained for record in _inherited(settings)])
+    trained = Fingerprints.join([record.trained for record in history.records])
     for role, split in settings.scored.items():
         examples = _open(task, split)
         if not settings.data.allow_overlap and split != settings.data.train_split:
@@ -101,13 +106,6 @@ def leave_out(
     return subset(examples, kept), kept
 
 
-def data_changed(checkpoint: Checkpoint, how: str) -> UsageError:
-    return UsageError(
-        f"The data are not those that '{checkpoint.path}' was trained with: {how}. Restore them, "
-        "choose another --workdir, or continue on the new data with --allow_changes."
-    )
-
-
 def _open(task: Task, split: str, *, training: bool = False) -> Examples:
     examples = task.examples(split, training=training)
     if not len(examples):
@@ -118,10 +116,3 @@ def _open(task: Task, split: str, *, training: bool = False) -> Examples:
 def _is_part_of(scored: Fingerprints, count: int, train: Fingerprints) -> bool:
     """Whether the user has named the very same files for both, to watch the fit."""
     return scored.place == train.place and bool(np.isin(scored.names[:count], train.names).all())
-
-
-def _inherited(settings: Settings) -> list[DataRecord]:
-    """The records of the runs that the first weights come from."""
-    sources = filter(None, (settings.init_from, settings.finetune.rewind_to))
-    runs = [source for source in sources if Path(source).expanduser().is_dir()]
-    return [record for run in runs if (record := find_checkpoint(run).data)]

@@ -10,7 +10,7 @@ from flax import nnx
 from jaxtrain.interop.mapping import dotted
 from jaxtrain.layers.spectral_norm import SingularVector
 from jaxtrain.layers.variables import Constant
-from jaxtrain.task import Arrays
+from jaxtrain.training.task import Arrays
 
 
 class LossScale(NamedTuple):

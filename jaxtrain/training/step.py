@@ -13,9 +13,9 @@ from jaxtrain.backends.cuda.kernels import Kernels
 from jaxtrain.layers.faults import any_fault, collecting_faults
 from jaxtrain.layers.precision import localize_layers, set_compute_dtype
 from jaxtrain.settings import Settings
-from jaxtrain.task import Arrays, ParamGroup, Update
-from jaxtrain.training.sharding import Layout
+from jaxtrain.training.sharding import Partitioner
 from jaxtrain.training.state import LossScale, Skeleton, TrainState, split_arrays
+from jaxtrain.training.task import Arrays, ParamGroup, Update
 
 T = TypeVar("T")
 
@@ -36,7 +36,7 @@ class TrainStep:
     skeleton: Skeleton
     updates: Sequence[Update]
     settings: Settings
-    layout: Layout
+    partitioner: Partitioner
     prepare: Callable[[Any, Arrays, jax.Array, jax.Array], Arrays]
     kernels: Kernels
     measured: Sequence[str] = ()
@@ -127,7 +127,7 @@ class TrainStep:
         """One part of the batch passes through the schedule-free average, in training mode."""
         parts, old = self.settings.accum_steps, state.statistics["schedule_free"]
         part = jax.tree.map(lambda x: x.reshape(-1, parts, *x.shape[1:])[:, 0], batch)
-        params = self.layout.gather(self.schedule_free_params(state))
+        params = self.partitioner.gather(self.schedule_free_params(state))
         buffers = state.buffers_of("schedule_free")
         for update in self.updates:
             _, buffers = self._forward(update, params, buffers, part, key)
@@ -138,9 +138,9 @@ class TrainStep:
     ) -> tuple[TrainState, Arrays]:
         model_key, key = jax.random.split(key)
         model = self._training_model(state.params, state.buffers, model_key)
-        with jax.sharding.use_abstract_mesh(self.layout.mesh.abstract_mesh):
+        with jax.sharding.use_abstract_mesh(self.partitioner.mesh.abstract_mesh):
             batch = self.prepare(model, batch, key, state.step)
-        batch = jax.lax.with_sharding_constraint(batch, self.layout.batch)
+        batch = jax.lax.with_sharding_constraint(batch, self.partitioner.batch)
         return state._replace(buffers=split_arrays(model)[1]), batch
 
     def _apply_if_due(
@@ -198,9 +198,9 @@ class TrainStep:
 
     def _global_norm(self, grads: Arrays) -> jax.Array:
         """Small arrays are joined first, since on a GPU each sum is a launch."""
-        if self.layout.device.platform == "cpu":  # where joining them only costs time
+        if self.partitioner.device.platform == "cpu":  # where joining them only costs time
             return optax.tree.norm(grads)
-        places = self.layout.shardings(grads)
+        places = self.partitioner.shardings(grads)
         small = [p for p, g in grads.items() if g.size <= _SMALL and places[p].is_fully_replicated]
         joined = [jnp.concatenate([grads[path].ravel() for path in small])] if small else []
         return optax.tree.norm([*joined, *(g for path, g in grads.items() if path not in small)])
@@ -228,7 +228,7 @@ class TrainStep:
         """The gradients and metrics, averaged over the parts of the batch, and the new buffers."""
         parts = self.settings.accum_steps
         scale = state.loss_scales[update.name].scale if state.loss_scales else 1.0
-        params = self.layout.gather(state.params)
+        params = self.partitioner.gather(state.params)
         trained = _members(params, *update.groups)
 
         def objective(trained: Arrays, buffers: Arrays, part: Arrays, key: jax.Array) -> Any:
@@ -238,7 +238,7 @@ class TrainStep:
         def add_part(carry: tuple[Arrays, Arrays], inputs: tuple[Arrays, jax.Array]) -> Any:
             total, buffers = carry
             grads, (metrics, buffers) = jax.grad(objective, has_aux=True)(trained, buffers, *inputs)
-            return (self.layout.scatter(optax.tree.add(total, grads)), buffers), metrics
+            return (self.partitioner.scatter(optax.tree.add(total, grads)), buffers), metrics
 
         start = optax.tree.zeros_like(trained), state.buffers
         if parts == 1:
@@ -256,9 +256,9 @@ class TrainStep:
     ) -> tuple[Arrays, Arrays]:
         """The metrics, with the loss among them, and the new buffers."""
         model_key, loss_key = jax.random.split(key)
-        model = self._training_model(params, self.layout.gather(buffers), model_key)
+        model = self._training_model(params, self.partitioner.gather(buffers), model_key)
         with (
-            jax.sharding.use_abstract_mesh(self.layout.mesh.abstract_mesh),
+            jax.sharding.use_abstract_mesh(self.partitioner.mesh.abstract_mesh),
             collecting_faults() as faults,
             self.kernels.use(),
         ):
@@ -271,7 +271,7 @@ class TrainStep:
         model.train()
         if self.settings.precision != "float32":
             set_compute_dtype(model, jnp.dtype(self.settings.precision))
-            if self.layout.size > 1:
+            if self.partitioner.size > 1:
                 localize_layers(model, self.settings.batch_size // self.settings.accum_steps)
         if self.settings.remat:
             model.set_attributes(remat=True)

@@ -10,13 +10,12 @@ import numpy as np
 from jaxtrain.cluster import job
 from jaxtrain.data.examples import Examples
 from jaxtrain.errors import DivergedError, UsageError, suggest
-from jaxtrain.task import Task
-from jaxtrain.training.checkpoint import Record
 from jaxtrain.training.evaluation import Evaluator
+from jaxtrain.training.outputs import Record, Reporter
 from jaxtrain.training.program import Program
-from jaxtrain.training.reporting import Reporter
 from jaxtrain.training.runner import LoadedModel
 from jaxtrain.training.state import TrainState
+from jaxtrain.training.task import Task
 
 
 class Validator:
@@ -24,7 +23,7 @@ class Validator:
         """`splits` has the examples under `val` and `test`, as far as the run has those."""
         self.program, self.splits = program, splits
         self.task, self.settings = program.task, program.settings
-        self.evaluator = Evaluator(self.task, program.skeleton, program.layout)
+        self.evaluator = Evaluator(program.model)
 
     def model(self, state: TrainState, step: int, output: Path | None = None) -> LoadedModel:
         weights = self.program.evaluated(state), self.program.evaluated_buffers(state)
@@ -38,9 +37,7 @@ class Validator:
         model, scores = self.model(state, step, output), {}
         if "val" in self.splits:
             metrics = self._validate(model, state)
-            surveyed, memory = self.evaluator.survey(
-                self.program.model, state.params, state.buffers, state.memory
-            )
+            surveyed, memory = self.evaluator.survey(state.params, state.buffers, state.memory)
             # Hosts may differ by rounding, and must agree on whether to save a new best.
             scores["val"] = job.exchange(metrics | surveyed)[0]
             state = state._replace(memory=memory)
@@ -79,7 +76,9 @@ class Validator:
         state, names = self.program.abstract_state, self.task.metric_names()
         if not names and type(self.task).summarize is Task.summarize:
             example = val.load(0, np.random.default_rng(0)) | {"mask": np.array(True)}
-            batch = self.program.layout.outline(example, self.evaluator.batch_size(len(val)))
+            batch = self.program.model.partitioner.abstract_batch(
+                example, self.evaluator.batch_size(len(val))
+            )
             evaluate = self.evaluator.jit(self.task.evaluate)
             names = list(evaluate.eval_shape(state.params, state.buffers, batch))
         if names:
@@ -98,10 +97,14 @@ class Validator:
             model = replace(model, params=state.ema, buffers=state.buffers_of("ema"), output=None)
             averaged = self.task.score(model, val)
             scores |= {f"ema_{name}": value for name, value in averaged.items() if name != "count"}
-        return dict(sorted(scores.items(), key=lambda item: item[0] != "loss"))
+        return loss_first(scores)
 
     def _check_metric(self, names: list[str]) -> None:
         if (name := self.settings.best_metric) not in names:
             raise UsageError(
                 f"'best_metric' is '{name}', which validation does not give. {suggest(name, names)}"
             )
+
+
+def loss_first(scores: dict[str, float]) -> dict[str, float]:
+    return dict(sorted(scores.items(), key=lambda item: item[0] != "loss"))

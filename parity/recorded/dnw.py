@@ -9,22 +9,23 @@ import numpy as np
 import optax
 from flax import nnx
 
-from jaxtrain.config.originals.dnw import DNWExperiment
+from jaxtrain.config.tasks import create_task
 from jaxtrain.interop import optimizer_state
 from jaxtrain.interop.mapping import tensor_map
 from jaxtrain.interop.state_dict import from_torch
 from jaxtrain.layers.probe import Probe
-from jaxtrain.models.dnw.graph import find_graphs
-from jaxtrain.models.dnw.mobilenet_like import MobileNetV1Like
-from jaxtrain.models.dnw.shrinking import without_dead_nodes
 from jaxtrain.optim.schedules import create_schedule
 from jaxtrain.optim.settings import OptimizerSettings
-from jaxtrain.task import Arrays, HostArrays, RunLength
-from jaxtrain.tasks import create_task
+from jaxtrain.systems.dnw.models.graph import find_graphs
+from jaxtrain.systems.dnw.models.mobilenet_like import MobileNetV1Like
+from jaxtrain.systems.dnw.models.shrinking import without_dead_nodes
+from jaxtrain.systems.dnw.option_file import DNWExperiment
 from jaxtrain.training.evaluation import Evaluator
 from jaxtrain.training.program import Program
-from jaxtrain.training.sharding import Layout
+from jaxtrain.training.sharded_model import ShardedModel
+from jaxtrain.training.sharding import Partitioner
 from jaxtrain.training.state import Skeleton, split_arrays
+from jaxtrain.training.task import Arrays, HostArrays, RunLength
 from parity.float64 import widen
 from parity.recorded.case import Case
 from parity.recorded.topomoe import NO_DATA, read_batches
@@ -49,7 +50,7 @@ def _program(case: Case, steps_per_epoch: int = 1) -> Program:
         config["model"]["freeze_step_sizes"] = True
     task = create_task(config | {"task": "classification"}, NO_DATA)
     length = RunLength(config["epochs"] * steps_per_epoch, steps_per_epoch)
-    return Program(task, length, Layout(jax.local_devices()[:1]))
+    return Program(ShardedModel(task, Partitioner(jax.local_devices()[:1])), length)
 
 
 def _bind(model: nnx.Module, weights: Mapping[str, Any]) -> Any:
@@ -61,12 +62,12 @@ def _bind(model: nnx.Module, weights: Mapping[str, Any]) -> Any:
 
 def _forward(case: Case) -> list[Check]:
     program, batch = _program(case), read_batches(case)
-    weights = from_torch(program.tensors, case.tensors("state_dict"))
+    weights = from_torch(program.model.tensors, case.tensors("state_dict"))
     params = {path: weights[path] for path in program.abstract_state.params}
     buffers = {path: weights[path] for path in program.abstract_state.buffers}
 
     def objective(params: Arrays, buffers: Arrays, batch: Arrays) -> tuple[jax.Array, Any]:
-        model = _bind(program.model, params | buffers)
+        model = _bind(program.model.outline, params | buffers)
         if case.meta["training"]:
             model.train()
         probe = Probe("solver")
@@ -85,12 +86,12 @@ def _forward(case: Case) -> list[Check]:
     if "step_sizes" in outputs:
         attempted = outputs["step_sizes"] > 0
         outputs |= {name: outputs[name][attempted] for name in ("step_sizes", "step_accepted")}
-    for t in program.tensors:
+    for t in program.model.tensors:
         layer, _, name = t.name.rpartition(".")
         if name.startswith("running_") and f"are those of {layer} " in case.meta["about"]:
             outputs[name] = buffers[t.path]
     if adjacencies:
-        outputs["params"], outputs["flops"] = program.model.live_cost(adjacencies)  # type: ignore[attr-defined]
+        outputs["params"], outputs["flops"] = program.model.outline.live_cost(adjacencies)  # type: ignore[attr-defined]
 
     gradients = _check_gradients(case, program, grads)
     if gradients.bound < gradients.error < np.inf:
@@ -101,7 +102,7 @@ def _forward(case: Case) -> list[Check]:
         gradients = replace(exact, name="gradients (float64)", note=note)
     parameters = sum(array.size for array in params.values())
     stored = list(case.meta["state_dict"])
-    order = [t.name for t in program.tensors if t.name in stored]
+    order = [t.name for t in program.model.tensors if t.name in stored]
     checks = [
         gradients,
         Check("parameter count", abs(parameters - case.meta["parameters"]), 0),
@@ -109,14 +110,14 @@ def _forward(case: Case) -> list[Check]:
         *_exact(case, outputs, "params", "flops"),
     ]
     if "fast_logits" in case.expected:
-        outputs |= _shrink(_bind(program.model, weights), batch["image"])
+        outputs |= _shrink(_bind(program.model.outline, weights), batch["image"])
         error = relative_error(outputs["shrunk_logits"], case.expected["logits"])
         checks += [Check("logits without dead nodes", error, OUTPUT_BOUND)]
     return case.check_outputs(outputs) + checks
 
 
 def _check_gradients(case: Case, program: Program, grads: Arrays) -> Check:
-    parameters = (tensor for tensor in program.tensors if tensor.is_parameter)
+    parameters = (tensor for tensor in program.model.tensors if tensor.is_parameter)
     return case.check_gradients({t.name: t.to_torch(grads[t.path]) for t in parameters})
 
 
@@ -170,8 +171,8 @@ def _trajectory(case: Case) -> list[Check]:
     batches = [{name: rows[i : i + size] for name, rows in data.items()} for i in starts]
     sizes = [len(batch["label"]) for batch in batches]
     program = _program(case, len(batches))
-    evaluator = Evaluator(program.task, program.skeleton, program.layout)
-    state = program.init(from_torch(program.tensors, case.tensors("state_dict")))
+    evaluator = Evaluator(program.model)
+    state = program.init(from_torch(program.model.tensors, case.tensors("state_dict")))
 
     outputs: dict[str, Any] = {name: [] for name in case.expected}
     for _ in range(case.meta["options"]["num_epochs"]):
@@ -195,7 +196,7 @@ def _trajectory(case: Case) -> list[Check]:
     adjacencies = evaluator.jit(lambda model, _: program.task.remember(model))
     outputs["adjacency"] = adjacencies(state.params, state.buffers, {})["graph"].T
     arrays = state.params | state.buffers
-    final = {t.name: t.to_torch(arrays[t.path]) for t in program.tensors}
+    final = {t.name: t.to_torch(arrays[t.path]) for t in program.model.tensors}
     return [*case.check_outputs(outputs), case.check_fingerprints("final_state", final)]
 
 

@@ -7,17 +7,18 @@ import jax
 import numpy as np
 
 from jaxtrain.config.recipes import load_config
+from jaxtrain.config.tasks import create_task
 from jaxtrain.data.arrays import ArrayDataset, ArraySettings
 from jaxtrain.data.folds import training_samples
-from jaxtrain.experiments.boosting import reweigh
+from jaxtrain.ensembles.boosting import reweigh
 from jaxtrain.interop.state_dict import from_torch
 from jaxtrain.settings import Settings
-from jaxtrain.task import Arrays, RunLength
-from jaxtrain.tasks import create_task
 from jaxtrain.training.evaluation import Evaluator
 from jaxtrain.training.program import Program
-from jaxtrain.training.sharding import Layout
+from jaxtrain.training.sharded_model import ShardedModel
+from jaxtrain.training.sharding import Partitioner
 from jaxtrain.training.state import split_arrays
+from jaxtrain.training.task import Arrays, RunLength
 from parity.recorded.case import Case, Tensors
 from parity.recorded.topomoe import NO_DATA, read_batches
 from parity.report import Check
@@ -86,7 +87,7 @@ def _program(case: Case, recipe: str, description: Mapping[str, Any], **more: An
     task = create_task(
         load_config(f"configs/{recipe}.py:mnist", overrides | more).to_dict(), description
     )
-    return Program(task, RunLength(100, 100), Layout(jax.local_devices()[:1]))
+    return Program(ShardedModel(task, Partitioner(jax.local_devices()[:1])), RunLength(100, 100))
 
 
 def _lenet_program(case: Case) -> Program:
@@ -100,7 +101,7 @@ def _wgan_program(case: Case) -> Program:
 
 
 def _structure(case: Case, program: Program, prefix: str = "") -> list[Check]:
-    own = [tensor for tensor in program.tensors if tensor.name.startswith(prefix)]
+    own = [tensor for tensor in program.model.tensors if tensor.name.startswith(prefix)]
     count = sum(int(np.prod(tensor.shape)) for tensor in own if tensor.is_parameter)
     order = [tensor.name.removeprefix(prefix) for tensor in own]
     return [
@@ -110,7 +111,7 @@ def _structure(case: Case, program: Program, prefix: str = "") -> list[Check]:
 
 
 def _gradients(program: Program, grads: Arrays) -> Tensors:
-    return {t.name: t.to_torch(grads[t.path]) for t in program.tensors if t.path in grads}
+    return {t.name: t.to_torch(grads[t.path]) for t in program.model.tensors if t.path in grads}
 
 
 def _lenet(case: Case) -> list[Check]:
@@ -119,12 +120,12 @@ def _lenet(case: Case) -> list[Check]:
     (update,) = program.updates
 
     def objective(params: Arrays) -> tuple[jax.Array, Arrays]:
-        model = program.skeleton.bind(params, {}, jax.random.key(0))
+        model = program.model.skeleton.bind(params, {}, jax.random.key(0))
         loss, metrics = update.loss(model, jax.device_put(batch), jax.random.key(0))
         correct = metrics["accuracy"] / 100 * len(batch["label"])
         return loss, {"loss": loss, "correct": correct, "output": model(batch["image"])}
 
-    params = from_torch(program.tensors, case.tensors("state_dict"))
+    params = from_torch(program.model.tensors, case.tensors("state_dict"))
     grads, outputs = jax.device_get(jax.jit(jax.grad(objective, has_aux=True))(params))
     classes = outputs["output"].argmax(axis=1).reshape(case.expected["fake_target"].shape)
     return [
@@ -135,7 +136,7 @@ def _lenet(case: Case) -> list[Check]:
 
 
 def _train(case: Case, program: Program, batches: Tensors) -> tuple[Any, list[Tensors]]:
-    state, history = program.init(from_torch(program.tensors, case.tensors("state_dict"))), []
+    state, history = program.init(from_torch(program.model.tensors, case.tensors("state_dict"))), []
     for step in range(len(next(iter(batches.values())))):
         state, report = program.step(state, {name: rows[step] for name, rows in batches.items()})
         history.append(jax.device_get(report.metrics))
@@ -146,7 +147,7 @@ def _lenet_steps(case: Case) -> list[Check]:
     program, batches = _lenet_program(case), read_batches(case)
     batches["label"] = batches["label"].reshape(batches["image"].shape[:2])
     state, history = _train(case, program, batches)
-    logits = Evaluator(program.task, program.skeleton, program.layout).jit(lambda m, b: m(b["x"]))
+    logits = Evaluator(program.model).jit(lambda m, b: m(b["x"]))
     output = logits(state.params, state.buffers, {"x": batches["image"][0]})
     return case.check_outputs({"losses": [row["loss"] for row in history], "output": output})
 
@@ -155,7 +156,7 @@ def _wgan(case: Case) -> list[Check]:
     """One network, or the loss of one update with the gradients of the network that it trains."""
     program, prefix = _wgan_program(case), _PREFIXES.get(case.meta["model"], "")
     given = {prefix + name: tensor for name, tensor in case.tensors("state_dict").items()}
-    weights = from_torch([t for t in program.tensors if t.name.startswith(prefix)], given)
+    weights = from_torch([t for t in program.model.tensors if t.name.startswith(prefix)], given)
     state = program.abstract_state
     params, buffers = (
         {path: weights.get(path, np.zeros(a.shape, a.dtype)) for path, a in arrays.items()}
@@ -164,7 +165,7 @@ def _wgan(case: Case) -> list[Check]:
     critic, generator = program.updates
 
     def objective(params: Arrays, buffers: Arrays, batch: Arrays) -> tuple[Any, Arrays]:
-        model = program.skeleton.bind(params, buffers, key := jax.random.key(0))
+        model = program.model.skeleton.bind(params, buffers, key := jax.random.key(0))
         model.train() if case.meta["training"] else model.eval()
         if prefix:
             output = model.G(batch["source"]) if prefix == "G." else model.D(batch["target"])

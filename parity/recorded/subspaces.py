@@ -6,16 +6,16 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxtrain.config.tasks import create_task
 from jaxtrain.interop.state_dict import from_torch
-from jaxtrain.task import Arrays
-from jaxtrain.tasks import create_task
-from jaxtrain.tasks.subspaces import metrics
-from jaxtrain.tasks.subspaces.loss import nuclear_loss
-from jaxtrain.tasks.subspaces.minterms import Minterms, fit
-from jaxtrain.tasks.subspaces.presets import BACKBONES
-from jaxtrain.tasks.subspaces.query import parse_query
-from jaxtrain.training.program import outline
+from jaxtrain.systems.subspaces import metrics
+from jaxtrain.systems.subspaces.loss import nuclear_loss
+from jaxtrain.systems.subspaces.minterms import Minterms, fit
+from jaxtrain.systems.subspaces.presets import BACKBONES
+from jaxtrain.systems.subspaces.query import parse_query
+from jaxtrain.training.sharded_model import outline
 from jaxtrain.training.state import Skeleton, split_arrays
+from jaxtrain.training.task import Arrays
 from parity.recorded.case import Case
 from parity.report import Check
 

@@ -6,15 +6,16 @@ import jax
 import numpy as np
 import optax
 
+from jaxtrain.config.tasks import create_task
 from jaxtrain.interop.state_dict import from_torch
 from jaxtrain.layers.probe import Probe
 from jaxtrain.models.registry import find_architecture
 from jaxtrain.optim.optimizers import decays
-from jaxtrain.task import Arrays, RunLength
-from jaxtrain.tasks import create_task
 from jaxtrain.training.evaluation import Evaluator
 from jaxtrain.training.program import Program
-from jaxtrain.training.sharding import Layout
+from jaxtrain.training.sharded_model import ShardedModel
+from jaxtrain.training.sharding import Partitioner
+from jaxtrain.training.task import Arrays, RunLength
 from parity.recorded.case import Case
 from parity.report import Check
 
@@ -41,7 +42,9 @@ def create_program(case: Case, **settings: Any) -> Program:
         "optimizer": training,
     }
     task = create_task(config | settings, NO_DATA)
-    return Program(task, RunLength(steps, steps), Layout(jax.local_devices()[:1]))
+    return Program(
+        ShardedModel(task, Partitioner(jax.local_devices()[:1])), RunLength(steps, steps)
+    )
 
 
 def read_batches(case: Case) -> dict[str, np.ndarray]:
@@ -51,13 +54,13 @@ def read_batches(case: Case) -> dict[str, np.ndarray]:
 
 def _forward(case: Case) -> list[Check]:
     program, batch = create_program(case), read_batches(case)
-    mapping = program.tensors
+    mapping = program.model.tensors
     weights = from_torch(mapping, case.tensors("state_dict"))
     params = {path: weights[path] for path in program.abstract_state.params}
     buffers = {path: weights[path] for path in program.abstract_state.buffers}
 
     def objective(params: Arrays, buffers: Arrays, batch: Arrays) -> tuple[jax.Array, Arrays]:
-        model = program.skeleton.bind(params, buffers, jax.random.key(0))
+        model = program.model.skeleton.bind(params, buffers, jax.random.key(0))
         model.train() if case.meta["training"] else model.eval()
         probe = Probe("losses", "attn_entropy", "experts")
         logits = model(batch["image"], probe)
@@ -81,14 +84,14 @@ def _forward(case: Case) -> list[Check]:
 
 def _trajectory(case: Case) -> list[Check]:
     program, batches = create_program(case), read_batches(case)
-    state = program.init(from_torch(program.tensors, case.tensors("state_dict")))
+    state = program.init(from_torch(program.model.tensors, case.tensors("state_dict")))
     history = []
     for step in range(len(batches["label"])):
         state, report = program.step(state, {name: rows[step] for name, rows in batches.items()})
         history.append(jax.device_get(report.metrics))
     outputs = {name: np.array([metrics[name] for metrics in history]) for name in history[0]}
 
-    evaluator = Evaluator(program.task, program.skeleton, program.layout)
+    evaluator = Evaluator(program.model)
     logits = evaluator.jit(lambda model, batch: model(batch["image"]))
     outputs["logits"] = logits(state.params, state.buffers, {"image": batches["image"][0]})
     return case.check_outputs(outputs)

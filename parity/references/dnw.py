@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from jaxtrain.models.dnw import options as schemas
+from jaxtrain.systems.dnw.models import options as schemas
 
 
 def _least(values: Tensor, count: int) -> Tensor:

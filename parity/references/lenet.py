@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from jaxtrain.models.experiments.lenet import LeNetOptions
+from jaxtrain.systems.pytorch_framework.models.lenet import LeNetOptions
 
 
 class LeNet(nn.Module):

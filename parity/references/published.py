@@ -7,8 +7,8 @@ import timm.models
 from torch import nn
 
 from jaxtrain.errors import UsageError
-from jaxtrain.models.resnet import ResNetOptions
-from jaxtrain.models.vit import ViTOptions
+from jaxtrain.vision.models.resnet import ResNetOptions
+from jaxtrain.vision.models.vit import ViTOptions
 
 
 def create_resnet(options: ResNetOptions) -> nn.Module:

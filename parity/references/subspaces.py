@@ -3,8 +3,8 @@
 from torch import Tensor, nn
 from torch.nn.functional import avg_pool2d, leaky_relu
 
-from jaxtrain.models.subspaces.convnet import ConvNetOptions
-from jaxtrain.models.subspaces.leaky_resnet import LeakyResNetOptions
+from jaxtrain.systems.subspaces.models.convnet import ConvNetOptions
+from jaxtrain.systems.subspaces.models.leaky_resnet import LeakyResNetOptions
 
 
 class ConvNet(nn.Module):

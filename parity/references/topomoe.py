@@ -16,7 +16,7 @@ from einops import einsum, rearrange, reduce, repeat
 from torch import Tensor, nn
 from torch.nn.functional import normalize
 
-from jaxtrain.models.topomoe.options import Family, StagePlan, TopoMoEOptions, named_models
+from jaxtrain.systems.topomoe.options import Family, StagePlan, TopoMoEOptions, named_models
 
 Costs = dict[str, Tensor]
 

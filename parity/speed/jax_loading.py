@@ -11,7 +11,7 @@ import numpy as np
 from PIL import Image
 from sklearn.datasets import load_sample_images
 
-from jaxtrain.tasks import create_task
+from jaxtrain.config.tasks import create_task
 from jaxtrain.training.plan import Plan
 from parity.speed.cases import BATCH_SIZE, FILES, SIDE, TRANSFORM
 

@@ -13,13 +13,14 @@ import numpy as np
 
 from jaxtrain.backends.cpu import heap
 from jaxtrain.backends.cuda import driver
+from jaxtrain.config.tasks import create_task
 from jaxtrain.interop.state_dict import refresh
-from jaxtrain.task import HostArrays, RunLength
-from jaxtrain.tasks import create_task
 from jaxtrain.training import runtime
 from jaxtrain.training.flops import count_flops
 from jaxtrain.training.program import Program, compile_step
-from jaxtrain.training.sharding import Layout
+from jaxtrain.training.sharded_model import ShardedModel
+from jaxtrain.training.sharding import Partitioner
+from jaxtrain.training.task import HostArrays, RunLength
 from parity.speed.cases import GPU_BATCH_FACTOR, GPU_UPDATES, UPDATES
 
 
@@ -27,7 +28,8 @@ class JaxUpdate:
     """On one device, as the baseline is."""
 
     def __init__(self, case: str, folder: Path) -> None:
-        heap.keep_freed_memory()
+        self._heap = heap.keeping_freed_memory()  # as in the `train` command
+        self._heap.__enter__()
         on_gpu = jax.default_backend() != "cpu"
         if not on_gpu:
             driver.check_cpu_is_meant()
@@ -35,14 +37,16 @@ class JaxUpdate:
         size = UPDATES[case]["batch_size"] * (GPU_BATCH_FACTOR if on_gpu else 1)
         task = create_task(UPDATES[case] | {"precision": self.precision, "batch_size": size})
         with runtime.configured(task.settings):
-            self.program = Program(task, RunLength(1000, 1000), Layout(jax.devices()[:1]))
+            self.program = Program(
+                ShardedModel(task, Partitioner(jax.devices()[:1])), RunLength(1000, 1000)
+            )
             self.state = self.program.init()
         batch = _batch(task.settings)
-        self.batch, self.images = self.program.layout.put(batch), size * self.updates
+        self.batch, self.images = self.program.model.partitioner.put(batch), size * self.updates
 
         arrays = self.state.params | self.state.buffers
-        tensors = {t.name: t.to_torch(arrays[t.path]) for t in self.program.tensors}
-        weights: Any = task.checkpoint_layout.alone(refresh(self.program.model, tensors))
+        tensors = {t.name: t.to_torch(arrays[t.path]) for t in self.program.model.tensors}
+        weights: Any = task.checkpoint_layout.alone(refresh(self.program.model.outline, tensors))
         np.savez(folder / "weights.npz", **weights)
         np.savez(folder / "batch.npz", allow_pickle=False, **batch)
         (folder / "device").write_text("cuda" if on_gpu else "cpu")

@@ -15,7 +15,8 @@ if __name__ == "__main__":
 
     from jaxtrain import commands
     from jaxtrain.cluster.failure import FailureWatch
-    from jaxtrain.training import claim, monitor, run, saving, validation
+    from jaxtrain.runs import lock, run, saving
+    from jaxtrain.training import monitor, validation
 
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     fault, *flags = sys.argv[1:]
@@ -62,5 +63,5 @@ if __name__ == "__main__":
     if moment == "compile":
         compile_now, jax.stages.Lowered.compile = jax.stages.Lowered.compile, compiling
     run.Plan, monitor.Monitor.follow, saving.seal = planning, following, sealing
-    claim._VISIBLE_WITHIN_SECONDS = 1
+    lock._VISIBLE_WITHIN_SECONDS = 1
     commands.run_process(["train", *flags])

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import jaxtrain
 from jaxtrain.commands import parse
-from jaxtrain.tasks import create_task
+from jaxtrain.config.tasks import create_task
 from scripts import gpu_check
 from tests.conftest import ROOT
 

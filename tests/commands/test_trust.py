@@ -10,8 +10,8 @@ import pytest
 
 import jaxtrain
 from jaxtrain import trust
-from jaxtrain.training.checkpoint import seal
-from jaxtrain.training.folder import find_checkpoint
+from jaxtrain.runs.checkpoint import seal
+from jaxtrain.runs.folder import find_checkpoint
 from tests import tiny
 
 

@@ -8,9 +8,9 @@ import pytest
 from flax import nnx
 
 import jaxtrain
-from jaxtrain.interop import hub
-from jaxtrain.tasks import create_task
-from jaxtrain.training.folder import find_checkpoint
+from jaxtrain.config.tasks import create_task
+from jaxtrain.models import hub
+from jaxtrain.runs.folder import find_checkpoint
 from tests import tiny
 
 SOURCE = "hf://someone/mlp"

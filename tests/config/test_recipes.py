@@ -4,7 +4,7 @@ import pytest
 
 import jaxtrain
 from jaxtrain import commands
-from jaxtrain.tasks import BUILT_IN, create_task, find_task
+from jaxtrain.config.tasks import create_task, find_task, list_tasks
 
 
 def settings(*flags, recipe="configs/topomoe.py"):
@@ -88,7 +88,7 @@ def test_a_choice_among_numbers_is_read_as_a_number():
     assert create_task(config.to_dict()).settings.data.channels == 3
 
 
-@pytest.mark.parametrize("task", BUILT_IN)
+@pytest.mark.parametrize("task", list_tasks())
 def test_a_group_that_is_given_in_part_keeps_the_tasks_defaults(task):
     schema = find_task(task).Settings
     given = {"task": task, "evaluate_only": True, "init_from": "run"}

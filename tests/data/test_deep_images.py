@@ -11,11 +11,11 @@ from PIL import Image, PngImagePlugin
 import jaxtrain
 from jaxtrain.data.arrays import ArrayDataset, ArraySettings
 from jaxtrain.data.decoding import BrokenImageError, Decoder
-from jaxtrain.data.superres.degradations import DegradationSettings
-from jaxtrain.data.superres.paired import PairedData
-from jaxtrain.data.superres.pictures import Picture, read_picture, write_picture
-from jaxtrain.data.superres.settings import PairSettings
 from jaxtrain.errors import UsageError
+from jaxtrain.systems.neosr.data.degradations import DegradationSettings
+from jaxtrain.systems.neosr.data.paired import PairedData
+from jaxtrain.systems.neosr.data.pictures import Picture, read_picture, write_picture
+from jaxtrain.systems.neosr.data.settings import PairSettings
 from tests import tiny
 from tests.data.samples import encoded, read, write
 

@@ -11,13 +11,13 @@ import safetensors.torch
 import torch
 
 import jaxtrain
-from jaxtrain.interop.dnw_layout import DNWLayout
 from jaxtrain.interop.layout import Snapshot
-from jaxtrain.interop.neosr_layout import NeosrLayout
-from jaxtrain.interop.subspaces_layout import SubspacesLayout
-from jaxtrain.stored.exporting import export_run
-from jaxtrain.stored.opening import open_run
-from jaxtrain.training.folder import RunFolder, find_checkpoint
+from jaxtrain.runs.exporting import export_run
+from jaxtrain.runs.folder import RunFolder, find_checkpoint
+from jaxtrain.runs.opening import open_run
+from jaxtrain.systems.dnw.checkpoints import DNWLayout
+from jaxtrain.systems.neosr.checkpoint_files import NeosrLayout
+from jaxtrain.systems.subspaces.checkpoints import SubspacesLayout
 from tests import tiny
 
 SETTINGS = {"ema_decay": 0.5, "checkpoint_every": 3}

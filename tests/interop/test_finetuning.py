@@ -12,12 +12,12 @@ from flax import nnx
 from timm.layers import resample_abs_pos_embed
 
 import jaxtrain
+from jaxtrain.config.tasks import create_task
 from jaxtrain.interop.files import read_file
 from jaxtrain.interop.fitting import fit
+from jaxtrain.runs.initial import initial_state
 from jaxtrain.settings import FinetuneSettings
-from jaxtrain.tasks import create_task
-from jaxtrain.training.initial import initial_state
-from jaxtrain.training.program import outline
+from jaxtrain.training.sharded_model import outline
 from tests import tiny
 
 SMALL = {"img_size": 8, "patch_size": 4, "embed_dim": 8, "num_heads": 2, "num_classes": 5}

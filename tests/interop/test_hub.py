@@ -11,8 +11,8 @@ from flax import nnx
 from huggingface_hub import errors
 
 import jaxtrain
-from jaxtrain.interop import hub
 from jaxtrain.interop.mapping import tensor_map
+from jaxtrain.models import hub
 from parity.pretrained import check_pretrained
 
 TRUNK = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "patch_size": 4}
@@ -134,7 +134,7 @@ def test_a_name_needs_its_owner():
 
 
 def test_offline_with_an_empty_cache(tmp_path):
-    code = "from jaxtrain.interop.hub import fetch; fetch('hf://timm/resnet18.a1_in1k')"
+    code = "from jaxtrain.models.hub import fetch; fetch('hf://timm/resnet18.a1_in1k')"
     environment = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path)}
     done = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True)
     assert b"UsageError: Cannot download 'config.json'" in done.stderr

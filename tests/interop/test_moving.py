@@ -12,9 +12,9 @@ import torch
 
 import jaxtrain
 from jaxtrain.interop.state_dict import from_torch
-from jaxtrain.training.checkpoint import Record
-from jaxtrain.training.folder import RunFolder, find_checkpoint
-from jaxtrain.training.saving import Saver
+from jaxtrain.runs.folder import RunFolder, find_checkpoint
+from jaxtrain.runs.saving import Saver
+from jaxtrain.training.outputs import Record
 from parity.recorded import Case
 from parity.recorded.topomoe import create_program, read_batches
 from parity.references.topomoe import create_model, create_optimizer
@@ -60,7 +60,7 @@ def test_the_originals_run_continues_here(program, capsys):
 
 
 def test_our_run_continues_in_pytorch(program):
-    state = program.init(from_torch(program.tensors, CASE.tensors("state_dict")))
+    state = program.init(from_torch(program.model.tensors, CASE.tensors("state_dict")))
     state, _ = advance(program, state, range(10))
     folder = RunFolder("run")
     folder.path.mkdir()

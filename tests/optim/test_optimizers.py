@@ -7,7 +7,6 @@ import pytest
 import torch
 
 import jaxtrain
-from jaxtrain.config.originals.neosr_optimizers import from_neosr
 from jaxtrain.errors import UsageError
 from jaxtrain.interop.files import read_file, write_files
 from jaxtrain.interop.mapping import Tensor
@@ -15,7 +14,8 @@ from jaxtrain.interop.optimizer_state import from_torch, to_torch
 from jaxtrain.optim.optimizers import create_optimizer
 from jaxtrain.optim.sam import friendly_sam
 from jaxtrain.optim.settings import OptimizerSettings
-from jaxtrain.training.checkpoint import name_arrays
+from jaxtrain.runs.checkpoint import name_arrays
+from jaxtrain.systems.neosr.option_file.optimizers import from_neosr
 from parity.recorded.case import Case
 from parity.recorded.neosr import optimizers as recorded
 from parity.report import relative_error

@@ -3,10 +3,10 @@ import numpy as np
 import pytest
 import torch
 
-from jaxtrain.config.originals.neosr_optimizers import from_neosr
 from jaxtrain.errors import UsageError
 from jaxtrain.optim.schedules import create_schedule
 from jaxtrain.optim.settings import OptimizerSettings
+from jaxtrain.systems.neosr.option_file.optimizers import from_neosr
 
 
 @pytest.mark.parametrize(

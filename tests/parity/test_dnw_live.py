@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from jaxtrain.config.originals.dnw import DNWExperiment
 from jaxtrain.models.registry import find_architecture
+from jaxtrain.systems.dnw.option_file import DNWExperiment
 from parity.__main__ import main
 from parity.recorded import Case
 from parity.references import dnw

@@ -10,9 +10,10 @@ from flax import nnx
 from torch import nn
 
 from jaxtrain.layers.standard import ACTIVATIONS, linear
-from jaxtrain.task import RunLength
 from jaxtrain.training.program import Program
-from jaxtrain.training.sharding import Layout
+from jaxtrain.training.sharded_model import ShardedModel
+from jaxtrain.training.sharding import Partitioner
+from jaxtrain.training.task import RunLength
 from parity.__main__ import main
 from parity.classifiers import Classifier
 from parity.live import _head_of
@@ -114,7 +115,12 @@ def test_a_checkpoint_may_lack_what_import_fills_in():
     reference, positions = subject.create_reference(), torch.ones(4, 16)
     tensors = dict(reference.named_parameters()) | dict(reference.named_buffers())  # no tied copies
     torch.save(tensors | {"pos_embed": positions}, "mine.pt")
-    _load(reference, Path("mine.pt"), Program(subject.task, RunLength(1, 1), Layout.create("data")))
+    _load(
+        reference,
+        Path("mine.pt"),
+        Program(ShardedModel(subject.task, Partitioner.create("data"))),
+        RunLength(1, 1),
+    )
     assert torch.equal(reference.pos_embed, positions)
 
 

@@ -8,11 +8,11 @@ import torch
 from flax import nnx
 
 import jaxtrain
-from jaxtrain.interop.spandrel import DIV2K_MEAN, export_warnings
+from jaxtrain.systems.neosr.spandrel import DIV2K_MEAN, export_warnings
 from parity.__main__ import main
 from parity.report import OUTPUT_BOUND, relative_error
 from parity.superres import load_in_spandrel
-from tests.models.superres import TINY, randomized
+from tests.systems.neosr.tiny_models import TINY, randomized
 
 DIV2K = {"rgb_mean": DIV2K_MEAN}
 SAME, WRONG, REFUSED = None, "wrong images", "cannot load"

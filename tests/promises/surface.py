@@ -13,9 +13,9 @@ from unittest import mock
 import jaxtrain
 import parity
 from jaxtrain import commands
+from jaxtrain.config.tasks import find_task, list_tasks
 from jaxtrain.models.registry import find_architecture
 from jaxtrain.schema import Options, defaults_of, flatten
-from jaxtrain.tasks import BUILT_IN, find_task
 
 RELEASED = Path(__file__).with_name("surface.txt")
 _GIVEN = ("Progress", "Runner")  # the trainer makes these, so their constructors are private
@@ -79,7 +79,7 @@ def _keys():
 
     shared = keys(jaxtrain.Settings)
     yield from (f"key * {key}" for key in shared)
-    for task in BUILT_IN:
+    for task in list_tasks():
         yield from (f"key {task} {key}" for key in keys(find_task(task).Settings) - shared)
 
 

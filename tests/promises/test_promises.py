@@ -12,11 +12,11 @@ import pytest
 
 import jaxtrain
 from jaxtrain import migration
+from jaxtrain.config.tasks import find_task
+from jaxtrain.runs.checkpoint import name_arrays
+from jaxtrain.runs.folder import RunFolder
+from jaxtrain.runs.opening import open_run
 from jaxtrain.schema import flatten
-from jaxtrain.stored.opening import open_run
-from jaxtrain.tasks import find_task
-from jaxtrain.training.checkpoint import name_arrays
-from jaxtrain.training.folder import RunFolder
 from tests import tiny
 from tests.promises import surface
 

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from jaxtrain.training.sharding import Layout
+from jaxtrain.training.sharding import Partitioner
 from tests import tiny
 from tests.conftest import ROOT
 
@@ -84,7 +84,7 @@ def _without_figures(monkeypatch):
 
 @pytest.fixture
 def one_device(monkeypatch):
-    monkeypatch.setattr(Layout, "create", lambda *_: Layout(jax.devices()[:1]))
+    monkeypatch.setattr(Partitioner, "create", lambda *_: Partitioner(jax.devices()[:1]))
 
 
 def test_no_recipe_is_left_out():

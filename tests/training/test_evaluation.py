@@ -20,7 +20,7 @@ class First:
 def test_each_example_counts_once(devices, batch_size, count):
     program = tiny.program(tiny.config(eval_batch_size=batch_size, batch_size=12), devices)
     state, examples = program.init(), program.task.examples("val", training=False)
-    evaluator = Evaluator(program.task, program.skeleton, program.layout)
+    evaluator = Evaluator(program.model)
     model = LoadedModel(evaluator, state.params, state.buffers, step=0)
     scores = model.score(First(examples, count))
 

@@ -7,10 +7,11 @@ import numpy as np
 import optax
 import pytest
 
-from jaxtrain.task import RunLength
-from jaxtrain.tasks import create_task
+from jaxtrain.config.tasks import create_task
 from jaxtrain.training.program import Program
-from jaxtrain.training.sharding import Layout
+from jaxtrain.training.sharded_model import ShardedModel
+from jaxtrain.training.sharding import Partitioner
+from jaxtrain.training.task import RunLength
 from tests import tiny
 
 RNG = np.random.default_rng(0)
@@ -192,7 +193,7 @@ def test_clipping_ends_where_a_group_says():
     task.updates = lambda *given: [
         replace(u, groups=[replace(g, clip_end=1) for g in u.groups]) for u in declare(*given)
     ]
-    program = Program(task, RunLength(6, 3), Layout(jax.devices()[:1]))
+    program = Program(ShardedModel(task, Partitioner(jax.devices()[:1])), RunLength(6, 3))
     state = program.init()
     for is_clipped in (True, False):
         before = jax.device_get(state.params)

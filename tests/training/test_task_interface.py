@@ -10,9 +10,10 @@ import pytest
 from flax import nnx
 
 import jaxtrain
-from jaxtrain.task import RunLength
 from jaxtrain.training.program import Program
-from jaxtrain.training.sharding import Layout
+from jaxtrain.training.sharded_model import ShardedModel
+from jaxtrain.training.sharding import Partitioner
+from jaxtrain.training.task import RunLength
 from tests import tiny
 
 
@@ -72,7 +73,9 @@ def game(**settings):
 
 
 def test_updates_apply_in_order_to_their_own_groups_over_the_global_batch():
-    program = Program(Game(Game.Settings.parse(game())), RunLength(4, 4), Layout(jax.devices()))
+    program = Program(
+        ShardedModel(Game(Game.Settings.parse(game())), Partitioner(jax.devices())), RunLength(4, 4)
+    )
     x = np.random.default_rng(0).normal(size=(8, 2)).astype(np.float32)
     start = jax.device_get(program.init())
     after_one, report = jax.device_get(program.step(program.init(), {"x": x}))

@@ -1,4 +1,8 @@
-"""Finding the file that a table's cell stands for."""
+"""Finding the file that a table's cell stands for.
+
+Nothing here is approximate: a near match would give an image another one's label. So it is an exact
+index of path endings, and no library for fuzzy matching.
+"""
 
 import os
 from functools import cached_property

@@ -1,4 +1,9 @@
-"""The header and the rows of a CSV or TSV file, as people and spreadsheets write them."""
+"""The header and the rows of a CSV or TSV file, as people and spreadsheets write them.
+
+The `csv` module parses. Its `Sniffer`, which pandas uses too, goes by counts of characters, so it
+picks a letter for a file of one column and finds no header below a title. We know which headings to
+expect, and choose the delimiter and the row that give the most of them.
+"""
 
 import csv
 import io

@@ -3,10 +3,10 @@
 import jax
 import numpy as np
 
-from jaxtrain.data.superres.degradations import KernelKind
-from jaxtrain.data.superres.kernels import bell_kernel, sinc_kernel
-from jaxtrain.tasks.superres.degradations.canvas import Canvas, blur
-from jaxtrain.tasks.superres.degradations.jpeg import compress
+from jaxtrain.systems.neosr.data.degradations import KernelKind
+from jaxtrain.systems.neosr.data.kernels import bell_kernel, sinc_kernel
+from jaxtrain.systems.neosr.degradations.canvas import Canvas, blur
+from jaxtrain.systems.neosr.degradations.jpeg import compress
 from parity.recorded.case import Case
 from parity.report import Check
 

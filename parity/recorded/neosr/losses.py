@@ -5,10 +5,10 @@ import itertools
 import jax
 import numpy as np
 
-from jaxtrain.config.originals.neosr_losses import from_neosr
-from jaxtrain.tasks.superres.losses import ContentLosses, LossSettings, gan_loss
-from jaxtrain.tasks.superres.metrics import MetricSettings, create_metrics
-from jaxtrain.tasks.superres.wavelets import wavelet_bands
+from jaxtrain.systems.neosr.losses import ContentLosses, LossSettings, gan_loss
+from jaxtrain.systems.neosr.metrics import MetricSettings, create_metrics
+from jaxtrain.systems.neosr.option_file.losses import from_neosr
+from jaxtrain.systems.neosr.wavelets import wavelet_bands
 from parity.recorded.case import Case
 from parity.report import Check
 

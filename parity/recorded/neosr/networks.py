@@ -11,9 +11,9 @@ from flax import nnx
 from jaxtrain.interop.mapping import Tensor, tensor_map
 from jaxtrain.interop.state_dict import from_torch
 from jaxtrain.models.registry import create_model
-from jaxtrain.models.superres.network import Buffer
-from jaxtrain.task import Arrays
+from jaxtrain.systems.neosr.models.network import Buffer
 from jaxtrain.training.state import Skeleton, split_arrays
+from jaxtrain.training.task import Arrays
 from parity.recorded.case import Case
 from parity.report import OUTPUT_BOUND, Check, relative_error, worst
 

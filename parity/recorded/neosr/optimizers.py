@@ -7,13 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from jaxtrain.config.originals.neosr_optimizers import from_neosr
 from jaxtrain.interop import optimizer_state
 from jaxtrain.interop.mapping import Tensor
 from jaxtrain.optim.optimizers import create_optimizer
 from jaxtrain.optim.settings import OptimizerSettings
-from jaxtrain.task import Arrays
-from jaxtrain.training.checkpoint import name_arrays
+from jaxtrain.runs.checkpoint import name_arrays
+from jaxtrain.systems.neosr.option_file.optimizers import from_neosr
+from jaxtrain.training.task import Arrays
 from parity.recorded.case import Case
 from parity.report import Check, relative_error
 

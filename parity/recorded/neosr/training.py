@@ -10,15 +10,16 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from jaxtrain.config.originals.neosr import NeosrOptions
+from jaxtrain.config.tasks import create_task
 from jaxtrain.interop import optimizer_state
 from jaxtrain.interop.state_dict import from_torch
-from jaxtrain.task import RunLength
-from jaxtrain.tasks import create_task
-from jaxtrain.training.checkpoint import name_arrays
+from jaxtrain.runs.checkpoint import name_arrays
+from jaxtrain.systems.neosr.option_file import NeosrOptions
 from jaxtrain.training.program import Program
-from jaxtrain.training.sharding import Layout
+from jaxtrain.training.sharded_model import ShardedModel
+from jaxtrain.training.sharding import Partitioner
 from jaxtrain.training.state import TrainState
+from jaxtrain.training.task import RunLength
 from parity.recorded.case import Case, fingerprint
 from parity.report import OUTPUT_BOUND, Check, relative_error
 
@@ -82,13 +83,15 @@ def _config(case: Case) -> dict[str, Any]:
 
 
 def _program(config: dict[str, Any]) -> Program:
-    return Program(create_task(config), RunLength(10, 10), Layout(jax.devices()[:1]))
+    return Program(
+        ShardedModel(create_task(config), Partitioner(jax.devices()[:1])), RunLength(10, 10)
+    )
 
 
 def _train(case: Case, program: Program) -> tuple[dict[str, list[Any]], TrainState]:
-    names = {tensor.name for tensor in program.tensors}
+    names = {tensor.name for tensor in program.model.tensors}
     start = {name: array for name, array in case.tensors("state_dict").items() if name in names}
-    state, inputs = program.init(from_torch(program.tensors, start)), case.tensors("inputs")
+    state, inputs = program.init(from_torch(program.model.tensors, start)), case.tensors("inputs")
     outputs: dict[str, list[Any]] = defaultdict(list)
     for lq, gt in zip(*(np.moveaxis(inputs[name], 2, -1) for name in ("lq", "gt")), strict=True):
         state, report = program.step(state, {"lq": lq, "gt": gt})
@@ -96,7 +99,7 @@ def _train(case: Case, program: Program) -> tuple[dict[str, list[Any]], TrainSta
         outputs["lr_g"].append(metrics.get("lr", metrics.get("generator_lr")))
         for theirs, ours in _LOGS.items():
             outputs[f"log/{theirs}"].append(metrics.get(ours, np.nan))
-        for t in (t for t in program.tensors if t.is_parameter):
+        for t in (t for t in program.model.tensors if t.is_parameter):
             outputs[f"live/{t.name}"].append(fingerprint(t.name, t.to_torch(live[t.path])))
             outputs[f"ema/{t.name}"].append(fingerprint(t.name, t.to_torch(ema[t.path])))
     return outputs, state
@@ -122,8 +125,8 @@ def _compare(case: Case, outputs: dict[str, Any], names: Sequence[str]) -> list[
 def _files(case: Case, program: Program, trained: TrainState) -> list[Check]:
     """What the original saved after the last step, as `jaxtrain import` reads it."""
     snapshot = program.task.checkpoint_layout.read(case.path.with_suffix("") / "10.state")
-    from_torch(program.tensors, snapshot.weights)  # strict
-    names = [tensor.name for tensor in program.tensors if tensor.is_parameter]
+    from_torch(program.model.tensors, snapshot.weights)  # strict
+    names = [tensor.name for tensor in program.model.tensors if tensor.is_parameter]
     prints = [fingerprint(name, snapshot.weights[name]) for name in names]
     error = relative_error(prints, [case.expected[f"ema/{name}"][-1] for name in names])
     checks = [

@@ -5,14 +5,14 @@ import numpy as np
 import pytest
 import torch
 
-from jaxtrain.backends.cpu.lowering import install_rewrites
+from jaxtrain.backends.cpu.rewriting import rewritten
+from jaxtrain.training.flops import count_flops
 from tests import tiny
 
-install_rewrites()
 RNG = np.random.default_rng(0)
 
 
-def gradients(stride, groups, padding=1, dilation=1):
+def gradients(stride, groups, padding=1, dilation=1, rewrite=rewritten):
     """Of half the sum of squares, inside a loop, in PyTorch's layouts."""
 
     def loss(images, kernel):
@@ -29,7 +29,7 @@ def gradients(stride, groups, padding=1, dilation=1):
     def each(images, kernel):
         return jax.lax.map(lambda x: jax.value_and_grad(loss, (0, 1))(x, kernel), images)
 
-    return jax.jit(each)
+    return jax.jit(rewrite(each))
 
 
 @pytest.mark.parametrize(
@@ -48,23 +48,27 @@ def test_equals_pytorch(stride, groups, padding, dilation):
         assert np.linalg.norm(found[0] - wanted.numpy()) < 1e-6 * np.linalg.norm(wanted)
 
 
-def convolutions(groups, platform):
+def convolutions(groups, rewrite=rewritten):
     shapes = np.zeros((1, 2, 4, 6, 6), np.float32), np.zeros((4, 4 // groups, 3, 3), np.float32)
-    lowered = gradients(1, groups).trace(*shapes).lower(lowering_platforms=(platform,))
+    lowered = gradients(1, groups, rewrite=rewrite).lower(*shapes)
     return [line for line in lowered.as_text().splitlines() if "stablehlo.convolution" in line]
 
 
-def test_only_the_fast_kernel_is_left_and_only_on_cpus():
-    assert install_rewrites(), "JAX has moved the lowering that this rests on"
-    assert not convolutions(4, "cpu")
-    dense = convolutions(1, "cpu")
+def test_only_the_fast_kernel_is_left_and_only_in_our_programs():
+    assert not convolutions(4)
+    dense = convolutions(1)
     assert len(dense) == 3
     assert all("[b, 0, 1, f]x[0, 1, i, o]->[b, 0, 1, f]" in line for line in dense)
-    assert len(convolutions(4, "cuda")) == 3
+    assert len(convolutions(4, rewrite=lambda function: function)) == 3
 
 
-def test_the_train_step_gets_the_rewrites_although_it_has_a_mesh():
-    program = tiny.program(tiny.config(tiny.DNW), devices=4)
+def test_the_train_step_gets_the_rewrites_unless_they_are_turned_off():
     batch = {"image": np.zeros((16, 16, 16, 1), np.uint8), "label": np.zeros(16, np.int32)}
-    text = program.trace(batch).lower().as_text()
-    assert set(re.findall(r"(?:feature|batch)_group_count = (\d+)", text)) == {"1"}
+    tuned, plain = (
+        tiny.program(tiny.config(tiny.DNW, cpu_tuning=on), devices=4).trace(batch)
+        for on in (True, False)
+    )
+    groups = r"(?:feature|batch)_group_count = (\d+)"
+    assert set(re.findall(groups, tuned.lower().as_text())) == {"1"}
+    assert set(re.findall(groups, plain.lower().as_text())) > {"1"}
+    assert count_flops(tuned.jaxpr.jaxpr) == count_flops(plain.jaxpr.jaxpr) > 0

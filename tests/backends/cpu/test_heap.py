@@ -10,7 +10,8 @@ import time
 from jaxtrain.backends.cpu import heap
 
 SIZE = 2**28
-heap.keep_freed_memory()
+keeping = heap.keeping_freed_memory()
+keeping.__enter__()
 before = heap._resident_bytes()
 
 def holds_one_buffer():

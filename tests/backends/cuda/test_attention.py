@@ -10,7 +10,7 @@ from flax import nnx
 
 from jaxtrain.backends.cuda.kernels import Kernels
 from jaxtrain.layers.attention import attend
-from jaxtrain.models.topomoe.topography import WiringCost
+from jaxtrain.systems.topomoe.topography import WiringCost
 from tests.backends.cuda.interpreting import fused, gap, largest_gap, normal
 
 HEADS = 2

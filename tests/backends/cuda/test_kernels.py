@@ -11,8 +11,8 @@ import pytest
 import jaxtrain
 from jaxtrain.backends.cuda import norm
 from jaxtrain.backends.cuda.kernels import CUDNN, PALLAS, Kernels
-from jaxtrain.tasks.classification.task import Classification
 from jaxtrain.training.flops import count_flops
+from jaxtrain.vision.classification.task import Classification
 from parity.recorded import Case, check_case
 from parity.report import format_checks
 from tests import tiny

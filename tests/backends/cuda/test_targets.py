@@ -11,10 +11,10 @@ import jaxtrain
 from jaxtrain.backends import compiler
 from jaxtrain.backends.cuda import targets
 from jaxtrain.backends.cuda.launches import count_bytes, list_launches
-from jaxtrain.tasks import create_task
+from jaxtrain.config.tasks import create_task
 from jaxtrain.training.plan import Plan
 from jaxtrain.training.runtime import uncached
-from jaxtrain.training.sharding import Layout
+from jaxtrain.training.sharding import Partitioner
 from tests import tiny
 
 # 36 tokens in 2 heads: no other array ends in 2 × 36 × 36.
@@ -103,7 +103,7 @@ def test_a_deterministic_step_has_no_loop_over_indices(model):
 
 
 def test_nor_has_flaxs_own_max_pool():
-    mesh = Layout.create("data", target=targets.Target.parse("h100")).mesh
+    mesh = Partitioner.create("data", target=targets.Target.parse("h100")).mesh
     images = jax.ShapeDtypeStruct(
         (4, 16, 16, 8), "float32", sharding=jax.NamedSharding(mesh, jax.P())
     )
@@ -121,7 +121,7 @@ def test_nor_has_flaxs_own_max_pool():
 
 
 def test_options_yield_to_the_users_flags_and_to_the_release(monkeypatch):
-    mesh = Layout.create("data", target=targets.Target.parse("h100:8")).mesh
+    mesh = Partitioner.create("data", target=targets.Target.parse("h100:8")).mesh
     wanted = compiler._GPU | compiler._SEVERAL_GPUS
     assert compiler.options(mesh, deterministic=False) == wanted
     monkeypatch.setitem(compiler._GPU, "xla_gpu_from_the_future", True)

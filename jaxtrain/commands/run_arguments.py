@@ -1,0 +1,106 @@
+"""The arguments of the commands that apply a stored run to data."""
+
+import argparse
+import functools
+import os
+from collections.abc import Callable
+from contextlib import nullcontext
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from jaxtrain import ownership
+from jaxtrain.commands.arguments import add_run
+from jaxtrain.errors import UsageError
+
+if TYPE_CHECKING:
+    from jaxtrain.runs.opening import StoredRun
+
+Command = Callable[[argparse.Namespace], None]
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"'{text}' is not a whole number above 0")
+    return int(text)
+
+
+def user_path(text: str) -> Path:
+    """A shell leaves the `~` in `--output=~/file` as it is."""
+    return Path(os.path.expanduser(text))  # noqa: PTH111 (pathlib's raises on an unknown user)
+
+
+def add_weights(parser: argparse.ArgumentParser) -> None:
+    add_run(parser)
+    parser.add_argument("--ema", action="store_true", help="use the moving average of the weights")
+    parser.set_defaults(overrides={})
+
+
+def add_split(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--data", metavar="PATH", help="any data source; default: the run's own")
+    parser.add_argument(
+        "--split", metavar="NAME", help="default: the validation split, or else the test split"
+    )
+
+
+def add_overwrite(parser: argparse.ArgumentParser) -> None:
+    text = "let --output replace files that this command did not write"
+    parser.add_argument("--overwrite", action="store_true", help=text)
+
+
+def guarded(run: Command) -> Command:
+    """The command of a module, which replaces at `--output` only what it wrote itself."""
+
+    @functools.wraps(run)
+    def guarded_run(arguments: argparse.Namespace) -> None:
+        # A default output lies in a folder that is kept for this command.
+        guard = ownership.guarding(arguments.command, overwrite=arguments.overwrite)
+        with guard if arguments.output else nullcontext():
+            run(arguments)
+
+    return guarded_run
+
+
+def protect_data(output: Path, stored: "StoredRun", *inputs: str | Path) -> None:
+    """Refuse an output that would replace the run's data, or what the command reads."""
+    data = stored.task.settings.data
+    trained_on = stored.checkpoint.record.config["data"]["source"]  # despite an override
+    target, home = output.expanduser().resolve(), stored.home.resolve()
+    for source in (*inputs, trained_on, data.source, *getattr(data, "join", ())):
+        place = Path(source).expanduser().resolve()
+        if place == target:
+            raise UsageError(f"'{source}' holds data. Choose another --output.")
+        # A label table lies inside its source, but so may the run, with its earlier results.
+        is_result = place in home.parents and home in target.parents
+        if place in target.parents and target.is_file() and not is_result:
+            raise UsageError(
+                f"'{output}' is a file of '{source}', which holds data. Choose another --output, "
+                "or remove the file first."
+            )
+
+
+def open_with_split(
+    arguments: argparse.Namespace, member: Path | None = None
+) -> tuple["StoredRun", str]:
+    """The run, or one `member` of it, pointed at `--data`, and the name of the split to use."""
+    from jaxtrain.runs.opening import open_run
+    from jaxtrain.training.capabilities import ChecksData
+
+    overrides: dict[str, Any] = dict(arguments.overrides)
+    if arguments.data is not None:
+        overrides["data.source"] = arguments.data
+    run = open_run(
+        member or arguments.workdir, arguments.step, overrides, trust_code=arguments.trust_code
+    )
+    task, data = run.task, run.task.settings.data
+    if arguments.split:
+        return run, arguments.split
+    # Holding images out of data that the run never saw would only waste them.
+    if run.has_other_data and isinstance(task, ChecksData) and len(task.splits()) == 1:
+        return run, "all"
+    if not run.has_other_data and task.settings.scored:
+        return run, next(iter(task.settings.scored.values()))
+    if not run.has_other_data:
+        raise UsageError(
+            f"'{arguments.workdir}' was trained without validation. Give --split or --data."
+        )
+    return run, data.val_split or "val"

@@ -1,0 +1,81 @@
+"""The originals' option files, as configs."""
+
+import copy
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from jaxtrain.config.option_schema import OptionFile
+from jaxtrain.config.overrides import read_literal
+from jaxtrain.config.syntax import parse
+from jaxtrain.config.tasks import find_task
+from jaxtrain.console import log
+from jaxtrain.errors import UsageError, abridge
+from jaxtrain.systems import provided
+
+_MOST_MISTYPED = 5
+
+
+def read(path: Path, overrides: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The file's settings in our keys, and the overrides that remain to be applied.
+
+    An override may use a key of the original. Where both have a key, it has our meaning.
+    """
+    values = parse(path, repeats=True)
+    if "task" in values:  # our own keys, as in a run's config.json
+        if not isinstance(values["task"], str):
+            raise UsageError(f"In '{path}': 'task' must be one name, such as classification.")
+        return parse(path), dict(overrides)
+    system = max(provided("option_file"), key=lambda s: len(values.keys() & s.model_fields.keys()))
+    _check_kind(path, values, system)
+    values = system.load(path)
+    ours = {key for key, _ in find_task(system.task).Settings.walk()}
+    theirs = {
+        key: read_literal(value) if isinstance(value, str) else value
+        for key, value in overrides.items()
+        if _is_theirs(key, system, ours)
+    }
+    try:
+        job = system.parse(_overridden(values, theirs))
+        job.check_overrides(overrides)
+        settings = job.to_settings()
+    except UsageError as error:
+        raise UsageError(f"In '{path}': {error}") from None
+    for note in job.notes():
+        log.warning(f"In '{path}': {note}")
+    remaining = {key: value for key, value in overrides.items() if key not in theirs}
+    return {"task": system.task} | settings, remaining
+
+
+def _check_kind(path: Path, values: Mapping[str, Any], system: type[OptionFile]) -> None:
+    """A file of another trainer gets one message, and not one for each of its keys."""
+    if kind := system.other_kind(values):
+        raise UsageError(f"'{path}' is {kind}.")
+    unknown = sorted(values.keys() - system.model_fields.keys())
+    if len(unknown) > _MOST_MISTYPED or 2 * len(unknown) > len(values) + 2:
+        raise UsageError(
+            f"'{path}' is not an option file that jaxtrain knows: it has {abridge(unknown)}. "
+            "Give an original's, or one in our keys with a 'task'."
+        )
+
+
+def _is_theirs(key: str, system: type[OptionFile], ours: set[str]) -> bool:
+    """Under a group that both have, such as `model`, only the keys that the original lists."""
+    group, nested, _ = key.partition(".")
+    if key in ours or group not in system.model_fields:
+        return False
+    is_shared = any(own.startswith(f"{group}.") for own in ours)
+    return not (nested and is_shared) or key in dict(system.walk())
+
+
+def _overridden(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    merged = copy.deepcopy(dict(values))
+    for key, value in overrides.items():
+        *groups, last = key.split(".")
+        table = merged
+        for name in groups:
+            table = table.setdefault(name, {})
+            if not isinstance(table, dict):
+                raise UsageError(f"Unknown key '{key}', since '{name}' holds a single value.")
+        table[last] = value
+    return merged

@@ -1,0 +1,93 @@
+"""The folds of a run on the disk, and each sample's prediction by the fold that held it out."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from jaxtrain.console import log
+from jaxtrain.data.examples import Examples
+from jaxtrain.data.folds import assign_folds
+from jaxtrain.ensembles.prediction_files import FOLDER
+from jaxtrain.errors import UsageError
+from jaxtrain.results.arrays import read_arrays, write_arrays
+from jaxtrain.results.files import writing
+from jaxtrain.runs.folder import RunFolder
+from jaxtrain.settings import HELD_OUT
+from jaxtrain.training.task import HostArrays, Task, concatenate
+
+
+class Folds:
+    def __init__(self, task: Task, folder: RunFolder) -> None:
+        self._settings, self._folder = task.settings, folder
+        self._file = folder.outputs / "folds.json"
+        examples = task.examples(task.settings.data.train_split, training=False)
+        folds = assign_folds(task.settings, examples)
+        self._held_out = {
+            str(fold): np.flatnonzero(folds == fold).tolist()
+            for fold in range(1, task.settings.folds + 1)
+        }
+        _warn_of_bad_cuts(examples, folds)
+
+    def save(self) -> None:
+        with writing(self._file) as temporary:
+            temporary.write_text(json.dumps(self._held_out) + "\n", encoding="utf-8")
+
+    def check_saved(self) -> None:
+        """A fold that resumed with other samples would be scored on what it has learnt."""
+        try:
+            saved = json.loads(self._file.read_bytes())
+        except (OSError, ValueError):
+            return
+        if saved != self._held_out:
+            raise UsageError(
+                f"The data and settings now give other folds than those in '{self._file}'. "
+                "Restore them, choose another --workdir, or start anew with --overwrite."
+            )
+
+    def gather_predictions(self) -> None:
+        files = [self._last_predictions(int(fold)) for fold in self._held_out]
+        if missing := [path for path in files if not path.exists()]:
+            log.warning(f"There are no out-of-fold predictions, since '{missing[0]}' is missing.")
+            return
+        path = self._folder.outputs / f"out_of_fold.{self._settings.save_predictions or 'npz'}"
+        merged = out_of_fold([read_arrays(file) for file in files], list(self._held_out.values()))
+        write_arrays(path, merged)
+        log.info(f"The predictions of {len(merged['index']):,} held-out samples are in '{path}'.")
+
+    def _last_predictions(self, fold: int) -> Path:
+        run = self._folder.member("fold", fold)
+        if self._settings.bags:
+            run = run.member("bag", self._settings.bags)
+        return run.outputs / FOLDER / f"{HELD_OUT}-{run.steps()[-1]}.npz"
+
+
+def out_of_fold(parts: Sequence[HostArrays], held_out: Sequence[Sequence[int]]) -> HostArrays:
+    """The folds' rows in the order of the whole split. Values of batches stay in fold order."""
+    positions = [np.array(held)[part["index"]] for part, held in zip(parts, held_out, strict=True)]
+    folds = np.repeat(np.arange(1, len(parts) + 1), [len(p) for p in positions])
+    index = np.concatenate(positions)
+    joined = concatenate(parts)
+    order = np.argsort(index)
+    return {
+        name: rows[order] if len(rows) == len(index) else rows
+        for name, rows in (joined | {"index": index, "fold": folds}).items()
+    }
+
+
+def _warn_of_bad_cuts(examples: Examples, folds: np.ndarray) -> None:
+    groups, labels = getattr(examples, "groups", None), getattr(examples, "labels", None)
+    if groups is not None and len(set(zip(groups, folds, strict=True))) > len(set(groups)):
+        log.warning(
+            "These folds divide groups between training and validation, which flatters the "
+            "scores. Set 'fold_kind' to grouped or stratified."
+        )
+    if labels is None or np.ndim(labels) != 1:
+        return
+    labels = np.asarray(labels)
+    if any(len(set(labels[folds != f])) < len(set(labels)) for f in set(folds)):
+        log.warning(
+            "A fold holds out every sample of a class, which it then cannot learn. If the data "
+            "are sorted by class, set 'fold_kind' to stratified."
+        )

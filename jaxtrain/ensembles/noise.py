@@ -1,0 +1,93 @@
+"""The noise test: evaluation with Gaussian noise on the normalised inputs."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+
+import jax
+import numpy as np
+
+from jaxtrain.data.examples import Example, Examples
+from jaxtrain.errors import UsageError, abridge
+from jaxtrain.training.capabilities import Normalises
+from jaxtrain.training.runner import LoadedModel
+from jaxtrain.training.task import Arrays, Forward, HostArrays, Task
+
+_INPUTS = ("image", "source", "lq")
+_KEY = "noise/key"
+
+
+class NoiseTest:
+    """An example's noise follows from the seed, the pass and its position, whatever the batch."""
+
+    def __init__(self, task: Task, examples: Examples) -> None:
+        self._settings = task.settings
+        self._normalised = task.normalised if isinstance(task, Normalises) else dict
+        self._forwards: dict[Forward, Forward] = {}
+        example = examples.load(0, np.random.default_rng(0))
+        shapes = jax.eval_shape(self._normalised, {k: np.array([a]) for k, a in example.items()})
+        fit = [name for name, array in shapes.items() if array.dtype.kind == "f"]
+        if not fit:
+            raise UsageError(
+                f"The task '{task.settings.task}' has no noise test: that needs inputs that are "
+                "floats, or a `normalised` method that makes them so. Set 'noise_passes' to 0."
+            )
+        self._names = self._settings.noise_inputs or [name for name in _INPUTS if name in fit]
+        if not self._names or set(self._names) - set(fit):
+            raise UsageError(
+                f"The noise test cannot add to {abridge(self._names) or 'any input by default'}. "
+                f"Set 'noise_inputs' to some of {abridge(fit)}."
+            )
+
+    def passes(self, model: LoadedModel) -> Iterator[tuple[str, LoadedModel]]:
+        """Each noisy pass's name, and `model` as it runs there. It writes no files of its own."""
+        quiet = vars(replace(model, output=None))
+        for number in range(2, self._settings.noise_passes + 1):
+            seed = self._settings.seed, number
+            yield f"noise{number}", _NoisyModel(**quiet, adding=self._adding, seed=seed)
+
+    def _adding(self, forward: Forward) -> Forward:
+        """The same function for every pass, so that it is compiled once."""
+
+        def add_noise(row: Arrays, key_data: jax.Array) -> Arrays:
+            key = jax.random.wrap_key_data(key_data, impl="threefry2x32")
+            keys, std = jax.random.split(key, len(row)), self._settings.noise_std
+            return {
+                name: array + std * jax.random.normal(own, array.shape)
+                for (name, array), own in zip(row.items(), keys, strict=True)
+            }
+
+        def noisy(model: object, batch: Arrays) -> Arrays:
+            batch = dict(batch)
+            keys = batch.pop(_KEY)
+            if set(self._names) <= batch.keys():  # a task may run other examples than the split's
+                batch = self._normalised(batch)
+                batch |= jax.vmap(add_noise)({name: batch[name] for name in self._names}, keys)
+            return forward(model, batch)
+
+        return self._forwards.setdefault(forward, noisy)
+
+
+@dataclass(frozen=True)
+class _Keyed:
+    """Only a key crosses to the devices, where the noise is drawn in the shape that is needed."""
+
+    examples: Examples
+    seed: tuple[int, int]
+
+    def __len__(self) -> int:
+        return len(self.examples)
+
+    def load(self, index: int, rng: np.random.Generator) -> Example:
+        key = np.random.SeedSequence([*self.seed, index]).generate_state(2)
+        return self.examples.load(index, rng) | {_KEY: key}
+
+
+@dataclass(frozen=True)
+class _NoisyModel(LoadedModel):
+    adding: Callable[[Forward], Forward] = field(kw_only=True)
+    seed: tuple[int, int] = field(kw_only=True)
+
+    def stream(
+        self, forward: Forward, examples: Examples, count: int | None = None
+    ) -> Iterator[tuple[np.ndarray, HostArrays]]:
+        return super().stream(self.adding(forward), _Keyed(examples, self.seed), count)

@@ -1,0 +1,53 @@
+"""The training curves of a run, from its rows of metrics."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+
+from matplotlib.figure import Figure
+
+from jaxtrain.runs.writers import LogEntry
+
+_NOT_DRAWN = {"split", "step", "epoch", "count", "step_time", "tflops", "skipped"}
+_TITLES = {
+    "accuracy": "accuracy (%)",
+    "data_wait": "data wait (s per update)",
+    "grad_norm": "gradient norm",
+    "images_per_second": "images/s",
+    "lr": "learning rate",
+    "memory_gib": "peak memory (GiB)",
+    "peak_share": "share of the peak rate (%)",
+}
+
+
+def draw_curves(rows: Sequence[LogEntry], title: str) -> Figure:
+    """A panel for each metric. Those of single layers, `LAYER.metric`, share one."""
+    panels: dict[str, dict[str, list[tuple[int, float]]]] = defaultdict(lambda: defaultdict(list))
+    last_split = "val" if any(row["split"] == "val" for row in rows) else "train"
+    for row in rows:
+        for key, value in row.items():
+            layer, _, metric = key.rpartition(".")
+            if key in _NOT_DRAWN or value is None:
+                continue
+            if not layer:
+                label = f"{row['split']} (EMA)" if key.startswith("ema_") else row["split"]
+                panels[key.removeprefix("ema_")][label].append((row["step"], value))
+            elif row["split"] == last_split and not key.startswith("ema_"):
+                panels[f"{metric} ({last_split})"][layer].append((row["step"], value))
+
+    first = ("loss", "accuracy", "lr")
+    names = sorted(panels, key=lambda name: first.index(name) if name in first else len(first))
+    height = math.ceil(len(names) / 3)
+    figure = Figure(figsize=(13, 3 * height + 0.5), layout="constrained")
+    figure.suptitle(f"Training curves: {title}", parse_math=False)
+    for index, name in enumerate(names):
+        axes = figure.add_subplot(height, 3, index + 1)
+        # Training first, so that a split has one colour whichever row came first.
+        for label, points in sorted(panels[name].items(), key=lambda line: line[0] != "train"):
+            marker = "." if len(points) < 60 else ""
+            axes.plot(*zip(*points, strict=True), label=label, marker=marker, linewidth=1.2)
+        axes.set(title=_TITLES.get(name, name.replace("_", " ")), xlabel="update")
+        axes.grid(alpha=0.3)
+        if len(panels[name]) > 1:
+            axes.legend(fontsize="small" if len(panels[name]) < 7 else "xx-small")
+    return figure

@@ -1,0 +1,73 @@
+"""Where in the config's run an imported checkpoint stands."""
+
+from typing import Any
+
+from jaxtrain.console import log
+from jaxtrain.interop.layout import Snapshot
+from jaxtrain.training.program import Program
+from jaxtrain.training.task import RunLength
+
+
+def place_step(program: Program, snapshot: Snapshot, counted: int, length: RunLength) -> int:
+    """The step that has as many epochs behind it as the source, which made `counted` updates.
+
+    An epoch there may have ended with a short batch, or have had batches of another size.
+    """
+    step = counted
+    if snapshot.is_within_epoch:
+        step = snapshot.step or counted
+    elif (epochs := snapshot.epochs) and not program.settings.steps:
+        ours = length.steps_per_epoch
+        # Without a step of its own, a float16 run lacks the updates that its scaler skipped.
+        is_rough = snapshot.step is None and program.settings.precision == "float16"
+        is_at_end = is_rough or (snapshot.step or counted) % epochs == 0
+        counts_from_one = counted == (epochs - 1) * ours
+        choices = [epochs * ours, counted] if is_at_end else [counted]
+        choices = choices[::-1] if counts_from_one else choices
+        step = next((s for s in choices if not _other_rates(program, snapshot, s)), choices[0])
+        if step != counted:
+            log.info(
+                f"Its {epochs:,} epochs had {counted:,} updates there and have {step:,} here, "
+                "where the run goes on. An epoch here has whole batches of 'batch_size', which "
+                "counts all devices."
+            )
+    for theirs, here in _other_rates(program, snapshot, step) if step < length.steps else ():
+        there = f", against {counted / snapshot.epochs:,.0f} there" if snapshot.epochs else ""
+        log.warning(
+            f"The learning rate at step {step} was {theirs:.4g} there and is {here:.4g} here, in "
+            f"a run of {length.steps:,} updates. An epoch has {length.steps_per_epoch:,}{there}. "
+            "Check 'optimizer.lr', 'epochs' and 'batch_size', which counts all devices."
+        )
+    return step
+
+
+def first_rows(
+    program: Program, snapshot: Snapshot, step: int, length: RunLength | None
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The last and the best validation, from what the source says of itself."""
+    if not (step and snapshot.epochs):
+        return {}, {}
+    last = {"split": "val", "step": step, "epoch": snapshot.epochs, "loss": snapshot.loss}
+    best = dict(last)
+    if snapshot.best_accuracy is not None:
+        best |= dict.fromkeys(("accuracy", "source_accuracy"), snapshot.best_accuracy)
+    elif snapshot.is_within_epoch or best.get(program.settings.best_metric) is None:
+        best = {}
+    if snapshot.is_within_epoch and length:
+        last["epoch"] = step / length.steps_per_epoch
+    elif not (length or snapshot.is_within_epoch or program.settings.steps):
+        # Training, which will have the data, compares this with its own.
+        last["source_epoch_length"] = max(round(step / snapshot.epochs), 1)
+    return last, best
+
+
+def _other_rates(program: Program, snapshot: Snapshot, step: int) -> list[tuple[float, float]]:
+    """The source's rates that are not those of `step`, each with ours."""
+    pairs = []
+    for group, saved in zip(program.groups, snapshot.optimizers, strict=False):
+        theirs = next((options.get("lr") for options in saved["param_groups"]), None)
+        # A script saves the rate of its last update, or of its next.
+        ours = [float(group.schedule(count)) for count in (step - 1, step)]
+        if isinstance(theirs, float) and not 0.999 * min(ours) <= theirs <= 1.001 * max(ours):
+            pairs.append((theirs, ours[0]))
+    return pairs

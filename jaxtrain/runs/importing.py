@@ -1,0 +1,292 @@
+"""A PyTorch checkpoint, turned into a run folder that training resumes."""
+
+import shlex
+from collections.abc import Mapping, Sequence
+from contextlib import closing, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxtrain.config.tasks import create_task
+from jaxtrain.console import log, logging_to
+from jaxtrain.data.examples import Examples
+from jaxtrain.data.pipeline import train_batches
+from jaxtrain.errors import UsageError
+from jaxtrain.interop import optimizer_state
+from jaxtrain.interop.fitting import complete, fit
+from jaxtrain.interop.layout import Snapshot, Tensors
+from jaxtrain.runs.checkpoint import name_arrays
+from jaxtrain.runs.folder import RunFolder
+from jaxtrain.runs.import_position import first_rows, place_step
+from jaxtrain.runs.initial import (
+    find_model,
+    pair_parts,
+    read_source,
+    report_frozen,
+    take_weights,
+)
+from jaxtrain.runs.lock import locked
+from jaxtrain.runs.saving import Saver
+from jaxtrain.settings import Settings
+from jaxtrain.training import runtime
+from jaxtrain.training.capabilities import FileConventions
+from jaxtrain.training.outputs import Record
+from jaxtrain.training.plan import run_length
+from jaxtrain.training.program import Program
+from jaxtrain.training.sharded_model import ShardedModel
+from jaxtrain.training.sharding import Partitioner, place
+from jaxtrain.training.state import LossScale, TrainState
+from jaxtrain.training.task import RunLength, Task
+
+_MEASURED_BATCHES = 50
+
+
+def import_run(
+    source: str,
+    config: Mapping[str, Any],
+    workdir: str | Path | None,
+    *,
+    weights_only: bool = False,
+    new_discriminator: bool = False,
+    overwrite: bool = False,
+    trains_next: bool = False,
+) -> Path:
+    """Make the run, and return its folder. `source` is a file or `hf://OWNER/NAME`."""
+    task = create_task(config)
+    settings = task.settings
+    _check_single(settings)
+    afresh = task.checkpoint_layout.parts[1:] if new_discriminator else ()
+    if new_discriminator and not afresh:
+        raise UsageError("--new_discriminator is for a run that has one. Leave it out.")
+    folder = RunFolder(workdir) if workdir else RunFolder.default(settings)
+    folder.check_place()
+    with (
+        runtime.configured(settings),
+        locked(folder.path),
+        logging_to(folder.log(0)) as open_log,
+    ):
+        _check_folder(folder, task, source, overwrite)
+        snapshot = read_source(task, source)
+        if question := task.checkpoint_layout.open_question(source):
+            raise UsageError(question)
+        train, length = _open_training_data(task), None
+        with suppress(UsageError):  # a batch too large for the data is for training to refuse
+            length = None if train is None else run_length(train, settings)
+        if isinstance(task, FileConventions):
+            task.name_classes(snapshot, source, has_data=train is not None)
+        model = ShardedModel(task, Partitioner.create(settings.sharding))
+        program = Program(model, length or RunLength.of(settings, None))
+        snapshot = find_model(model, snapshot, source)
+        if afresh:
+            snapshot = replace(snapshot, optimizers=snapshot.optimizers[:1])
+        state = _convert(program, snapshot, source, weights_only, afresh)
+        if step := int(state.step):
+            step = place_step(program, snapshot, step, length) if length else step
+            state = state._replace(step=place(np.array(step, np.int32), state.step.sharding))
+            state = _measure(program, state, snapshot, train if length else None)
+        last, best = first_rows(program, snapshot, step, length)
+        per_epoch = length.steps_per_epoch if length else None
+        if last and (settings.steps or not length):  # so that an export finds its rate again
+            per_epoch = max(round(step / last["epoch"]), 1)
+
+        # The folder changes only once nothing is left to refuse.
+        if overwrite:
+            folder.clear()
+        # A validation that is due at this step lets the imported weights compete for the best.
+        is_unfinished = step > 0 and not (length and step >= length.steps)
+        store_run(folder, task, state, last, per_epoch, best, unvalidated=is_unfinished)
+        open_log()
+        log.info(f"Imported step {step} into '{folder.path}'.")
+        if length and step >= length.steps:
+            log.info(f"The config's run has {length.steps:,} updates, so this one is finished.")
+        elif not trains_next:
+            flags = shlex.join([f"--config={folder.config}", f"--workdir={folder.path}"])
+            log.info(f"To continue training: python -m jaxtrain.main {flags}")
+    return folder.path
+
+
+def import_if_new(settings: Settings, workdir: str | Path | None, *, overwrite: bool) -> None:
+    """For `init_resumes`: the folder then has a checkpoint that training resumes."""
+    folder = RunFolder(workdir) if workdir else RunFolder.default(settings)
+    if folder.steps() and not overwrite:
+        return
+    source = str(settings.init_from)
+    if jax.process_count() > 1:
+        raise UsageError(
+            f"A job of several processes cannot import '{source}'. First run `jaxtrain import "
+            f"{shlex.quote(source)}` with the same config and --workdir, and with 'batch_size' "
+            "set to that of the whole job. Then start the job without --overwrite."
+        )
+    import_run(source, settings.to_json(), folder.path, overwrite=overwrite, trains_next=True)
+
+
+def store_run(
+    folder: RunFolder,
+    task: Task,
+    state: TrainState,
+    last: dict[str, Any],
+    steps_per_epoch: int | None = None,
+    best: dict[str, Any] | None = None,
+    *,
+    unvalidated: bool = False,
+) -> None:
+    """Start a run folder with one checkpoint. `last` is its validation row, if it has one."""
+    settings = task.settings
+    folder.begin(settings)
+    with closing(Saver(folder, settings.keep_checkpoints)) as saver:
+        record = Record(int(state.step), steps_per_epoch, settings.to_json(), task.describe(), last)
+        saver.save(state, replace(record, best=best or {}), unvalidated=unvalidated)
+
+
+def _check_single(settings: Settings) -> None:
+    for one, many in (("fold", "folds"), ("bag", "bags")):
+        if getattr(settings, many) and not getattr(settings, one):
+            raise UsageError(
+                f"A checkpoint is one model, but '{many}' is {getattr(settings, many)}. Say which "
+                f"it is with --config.{one}=N, or pass --config.{many}=0."
+            )
+
+
+def _check_folder(folder: RunFolder, task: Task, source: str, overwrite: bool) -> None:
+    if folder.checkpoints in Path(source).expanduser().resolve().parents:
+        raise UsageError(f"'{source}' lies among the run's checkpoints. Choose another --workdir.")
+    has_results = folder.steps() or folder.metrics.exists() or folder.members()
+    if not overwrite and folder.config.exists() and has_results:
+        raise UsageError(
+            f"'{folder.path}' holds a run already. Choose another --workdir, or delete that run "
+            "with --overwrite."
+        )
+    folder.check(task.settings, overwrite=True, allow_changes=False)
+
+
+def _open_training_data(task: Task) -> Examples | None:
+    try:
+        return task.examples(task.settings.data.train_split, training=True)
+    except UsageError as error:
+        log.info(f"Importing without the training data. {error}")
+        return None
+
+
+def _convert(
+    program: Program, snapshot: Snapshot, source: str, weights_only: bool, afresh: Sequence[str]
+) -> TrainState:
+    """The source's optimizer state and step belong to its raw weights, as they were."""
+    weights, is_unchanged = take_weights(program.model, snapshot, source, afresh)
+    report_frozen(program)
+    arrays: Tensors = {}
+    if is_unchanged and not weights_only:
+        arrays = _average(program, snapshot, source, afresh) | _loss_scales(program, snapshot)
+        arrays |= _optimizers(program, snapshot, source, afresh)
+        # Schedule-free weights drift to their base sequence, which may have run away before them.
+        bases = tuple(f"optimizers/{group.name}/z/" for group in program.groups[1:])
+        ahead = {n.rpartition("/")[2]: a for n, a in arrays.items() if n.startswith(bases)}
+        if ahead:
+            program.task.checkpoint_layout.adopt(weights | ahead, source)
+    elif snapshot.optimizers:
+        log.info("The optimizer and the step start afresh.")
+
+    state = program.init(weights)
+    named = name_arrays(state)
+    for name in arrays.keys() & named.keys():  # a frozen parameter has no optimizer state
+        named[name] = jax.device_put(arrays[name].astype(named[name].dtype), named[name].sharding)
+    return jax.tree.unflatten(jax.tree.structure(state), list(named.values()))
+
+
+def _average(program: Program, snapshot: Snapshot, source: str, afresh: Sequence[str]) -> Tensors:
+    if not snapshot.ema:
+        return {}
+    if not program.settings.ema_decay:
+        log.warning("The moving average is left out. To keep it, set 'ema_decay'.")
+        return {}
+    mapping, ema, _ = pair_parts(program.model, snapshot.ema, afresh)
+    # Some keep an average of the parameters alone.
+    buffers = [tensor for tensor in mapping if not tensor.is_parameter]
+    live = complete(mapping, snapshot.weights)
+    tensors = {t.name: live[t.name] for t in buffers} | complete(mapping, ema)
+    average, _ = fit(mapping, tensors, program.settings.finetune, source)
+    kept = program.abstract_state.statistics.get("ema", {})
+    if lost := [
+        t.name
+        for t in buffers
+        if t.path not in kept and live[t.name].dtype.kind not in "biu"  # counters change nothing
+        if not np.array_equal(tensors[t.name], live[t.name])
+    ]:
+        log.warning(
+            f"The moving average has buffers of its own, such as {lost[0]}. Here it uses the "
+            "model's. To take it whole, as the weights, set 'init_weights' to ema."
+        )
+    return {f"{'statistics/ema' if p in kept else 'ema'}/{p}": a for p, a in average.items()}
+
+
+def _loss_scales(program: Program, snapshot: Snapshot) -> Tensors:
+    """A run that does not train in float16 has no place for them."""
+    if not snapshot.loss_scale:
+        return {}
+    scale = LossScale._make(map(np.array, snapshot.loss_scale))
+    return name_arrays({"loss_scales": {update.name: scale for update in program.updates}})
+
+
+def _optimizers(
+    program: Program, snapshot: Snapshot, source: str, afresh: Sequence[str]
+) -> Tensors:
+    """Their state and the step, named as in a checkpoint."""
+    if not snapshot.optimizers:
+        log.info("It has no optimizer state, so the run starts at step 0.")
+        return {}
+    groups = program.groups[:1] if afresh else program.groups
+    optimizers: list[object] = [group.optimizer for group in groups]
+    portable = [o for o in optimizers if isinstance(o, optimizer_state.Portable)]
+    if not len(portable) == len(optimizers) == len(snapshot.optimizers):
+        raise UsageError(
+            f"'{source}' has {len(snapshot.optimizers)} optimizers. This task has "
+            f"{len(optimizers)}, and can import {len(portable)}. Pass --weights_only."
+        )
+    arrays: Tensors = {}
+    counts = [0]
+    for group, optimizer, saved in zip(groups, portable, snapshot.optimizers, strict=True):
+        try:
+            own = optimizer_state.from_torch(
+                optimizer, program.members(group), program.frozen, saved
+            )
+        except UsageError as error:
+            raise UsageError(f"Cannot continue the run of '{source}'. {error}") from None
+        counts.append(int(own.get(optimizer.torch_slots.get("step", ""), 0)))
+        arrays |= {f"optimizers/{group.name}/{name}": array for name, array in own.items()}
+    # An optimizer does not count the updates that a loss scaler skipped.
+    return arrays | {"step": np.array(max(*counts, snapshot.step or 0))}
+
+
+def _measure(
+    program: Program, state: TrainState, snapshot: Snapshot, train: Examples | None
+) -> TrainState:
+    """Most files have the statistics of the weights that train, and none of their average."""
+    wanted = state.statistics.get("schedule_free", {})
+    saved = {
+        t.path: place(t.from_torch(array).astype(wanted[t.path].dtype), wanted[t.path].sharding)
+        for t in program.model.tensors
+        if t.path in wanted and (array := snapshot.statistics.get(t.name)) is not None
+        if array.shape == t.shape
+    }
+    if saved.keys() == wanted.keys():
+        return (
+            state._replace(statistics=state.statistics | {"schedule_free": saved})
+            if saved
+            else state
+        )
+    if train is None:
+        raise UsageError(
+            "The batch-norm statistics of the schedule-free average are measured on the training "
+            "data, which could not be used. Check 'data.source' and 'batch_size', or pass "
+            "--weights_only."
+        )
+    s, partitioner = program.settings, program.model.partitioner
+    steps = range(_MEASURED_BATCHES)
+    batches = train_batches(
+        train, s.data, batch_size=s.batch_size, seed=s.seed, steps=steps, share=partitioner.share
+    )
+    log.info(f"Measuring the statistics of the schedule-free average on {len(steps)} batches.")
+    with partitioner.prefetch(batches, s.data.prefetch) as placed:
+        return program.measure(state, placed)

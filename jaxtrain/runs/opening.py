@@ -1,0 +1,138 @@
+"""A finished or unfinished run, opened for use on whatever devices are here."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxtrain import migration, trust
+from jaxtrain.config.overrides import apply_overrides
+from jaxtrain.config.tasks import create_task, find_task
+from jaxtrain.data.examples import Examples
+from jaxtrain.data.fingerprints import Fingerprints, identify
+from jaxtrain.errors import UsageError
+from jaxtrain.runs.checkpoint import Checkpoint
+from jaxtrain.runs.folder import find_checkpoint
+from jaxtrain.training import runtime
+from jaxtrain.training.evaluation import Evaluator
+from jaxtrain.training.program import Program
+from jaxtrain.training.runner import LoadedModel
+from jaxtrain.training.sharded_model import ShardedModel
+from jaxtrain.training.sharding import Partitioner
+from jaxtrain.training.splits import leave_out
+from jaxtrain.training.task import Arrays, RunLength, Task
+
+
+@dataclass(frozen=True)
+class StoredRun:
+    checkpoint: Checkpoint
+    model: ShardedModel
+
+    @property
+    def task(self) -> Task:
+        return self.model.task
+
+    @cached_property
+    def program(self) -> Program:
+        length = RunLength.of(self.model.settings, self.checkpoint.record.steps_per_epoch)
+        return Program(self.model, length)
+
+    @property
+    def has_other_data(self) -> bool:
+        """Whether an override replaced the source that the run was made with."""
+        stored = self.checkpoint.record.config.get("data", {})
+        return self.task.settings.data.source != stored.get("source")
+
+    @property
+    def home(self) -> Path:
+        """Where results go by default: the run's folder, or here for a checkpoint on its own."""
+        checkpoints = self.checkpoint.path.parent
+        return checkpoints.parent if checkpoints.name == "checkpoints" else Path()
+
+    def to_score(self, split: str) -> tuple[Examples, np.ndarray | None]:
+        """A split without what the run trained on, and the positions if any sample is left out."""
+        examples, record = self.task.examples(split, training=False), self.checkpoint.data
+        if not record or not (trained := self.not_to_score(split)):
+            return examples, None
+        own = identify(examples)
+        is_validation = split == self.task.settings.scored.get("val") and not self.has_other_data
+        # A hold-out that is drawn anew may consist of little but training samples.
+        is_spoilt = is_validation and own.among(trained)[0].mean() > 0.5
+        if is_spoilt and (change := next(record.changes({"val": own}), None)):
+            raise UsageError(
+                f"The data have changed since '{self.checkpoint.path}' was saved: {change}, and "
+                "the model was trained on most of them. Restore the data, or score all the "
+                "samples that it has not seen with --split=all."
+            )
+        return leave_out(trained, examples, split, own)
+
+    def not_to_score(self, split: str | None) -> Fingerprints:
+        """What the run trained on, unless the user asks for the score of just that."""
+        data, record = self.task.settings.data, self.checkpoint.data
+        if not record or data.allow_overlap:
+            return Fingerprints.join([])
+        asked_for = [data.train_split, *[data.val_split] * record.validates_on_training]
+        is_asked_for = split in asked_for and not self.has_other_data
+        return Fingerprints.join([]) if is_asked_for else record.trained
+
+    def weights(self, *, ema: bool = False) -> tuple[Arrays, Arrays]:
+        """The parameters that stand for the model, or their moving average, and the buffers."""
+        settings = self.model.settings
+        ema = ema or bool(settings.prefer_ema and settings.ema_decay)
+        if ema or not self.program.averaging_groups:
+            return self.checkpoint.weights(self.model, ema=ema)
+        state = self.checkpoint.restore(self.program)
+        return self.program.evaluated(state), self.program.evaluated_buffers(state)
+
+    @contextmanager
+    def loaded(
+        self, activity: str, *, ema: bool = False, output: Path | None = None
+    ) -> Iterator[LoadedModel]:
+        """The weights on the devices. `activity` labels the progress bar."""
+        with runtime.configured(self.task.settings):
+            evaluator, step = Evaluator(self.model), self.checkpoint.record.step
+            yield LoadedModel(evaluator, *self.weights(ema=ema), step, output, activity)
+
+
+def open_run(
+    path: str | Path,
+    step: str | int = "last",
+    overrides: Mapping[str, Any] | None = None,
+    *,
+    trust_code: bool = False,
+) -> StoredRun:
+    """The task and model of a checkpoint. The training data need not be present."""
+    checkpoint = find_checkpoint(path, step)
+    record, overrides = checkpoint.record, overrides or {}
+    trust.check(record.config, path, trust_code=trust_code)
+    config = migration.upgrade(record.config, find_task(record.config["task"]).Settings)
+    config = apply_overrides(config, overrides)
+    if config["data"].get("source") != record.config["data"].get("source"):
+        config = _without_own_data(config, overrides)
+    description = dict(record.description)
+    if stored := description.get("preprocessing"):  # which would otherwise win over an override
+        changed = {name: config["data"][name] for name in stored if f"data.{name}" in overrides}
+        if "model.img_size" in overrides:
+            changed["size"] = config["model"]["img_size"]
+        description["preprocessing"] = stored | changed
+    task = create_task(config, description)
+    return StoredRun(checkpoint, ShardedModel(task, Partitioner.create("data")))
+
+
+def _without_own_data(config: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """Another source is taken as it is: not cut into folds, nor joined or paired with the run's."""
+    own = getattr(
+        find_task(config["task"]).Settings.model_fields["data"].annotation, "source_keys", ()
+    )
+    kept = {
+        key: value
+        for key, value in config["data"].items()
+        if key not in own or f"data.{key}" in overrides
+    }
+    if config.get("folds"):
+        kept |= {"train_split": "train", "val_split": "val"}
+    return config | {"folds": 0, "fold": None, "data": kept}

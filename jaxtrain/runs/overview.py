@@ -1,0 +1,155 @@
+"""What a run is about to do: the opening lines of its log, and the dry run."""
+
+import math
+import subprocess
+from collections.abc import Sequence
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from jaxtrain import __version__
+from jaxtrain.backends.cuda import driver
+from jaxtrain.backends.cuda.kernels import OLDEST, capability
+from jaxtrain.backends.cuda.targets import Target
+from jaxtrain.cluster import job
+from jaxtrain.console import log
+from jaxtrain.errors import abridge
+from jaxtrain.files import replacing
+from jaxtrain.runs.folder import RunFolder
+from jaxtrain.runs.initial import first_weights, report_frozen
+from jaxtrain.training import runtime
+from jaxtrain.training.callbacks import Callback
+from jaxtrain.training.forecast import forecast
+from jaxtrain.training.memory import check_shared, remedies
+from jaxtrain.training.plan import Plan
+from jaxtrain.training.program import compile_step
+from jaxtrain.training.sharded_model import ShardedModel
+from jaxtrain.training.sharding import Partitioner
+from jaxtrain.training.splits import History
+from jaxtrain.training.task import Task
+
+
+def announce(plan: Plan, folder: RunFolder, target: Target | None = None) -> None:
+    settings, partitioner, length = plan.settings, plan.program.model.partitioner, plan.length
+    hosts = list(dict.fromkeys(job.hostnames()))
+    mesh = " × ".join(f"{axis} {size}" for axis, size in partitioner.mesh.shape.items())
+    sizes = {role: len(examples) for role, examples in plan.splits.items()}
+    lines = {
+        "run": f"{folder.path}" + (f": {settings.desc.strip()}" if settings.desc else ""),
+        "code": f"jaxtrain {__version__}{_commit()}, JAX {jax.__version__}",
+        "hosts": f"{len(target.hosts())}, described and not real"
+        if target
+        else f"{len(hosts)} ({abridge(hosts)}); processes: {jax.process_count()}",
+        "devices": f"{partitioner.size} × {partitioner.device.device_kind}; mesh: {mesh}",
+        "precision": f"{settings.precision}; matmul_precision {settings.matmul_precision}",
+        "kernels": _describe_kernels(plan),
+        "model": f"{count_parameters(plan):,} parameters; {_size(_state_per_device(plan))} of "
+        f"state a device; {plan.flops / 1e9:,.5g} GFLOP an update",
+        "data": f"{sizes['train']:,} examples to train on, {sizes.get('val', 0):,} to validate on"
+        + (f", {sizes['test']:,} to test on" if "test" in sizes else ""),
+        "length": f"{length.steps:,} step{'s' * (length.steps > 1)} of {settings.batch_size} "
+        f"examples, {length.steps_per_epoch:,} an epoch",
+    }
+    _tell(lines)
+
+
+def dry_run(
+    task: Task,
+    folder: RunFolder,
+    callbacks: Sequence[Callback],
+    target: Target | None = None,
+    hlo: Path | None = None,
+    history: History | None = None,
+) -> dict[str, Any]:
+    """Check all that a run would, load a batch and compile the step, here or for a `target`.
+
+    Nothing is written but the compiled program's text, to `hlo`.
+    """
+    settings = task.settings
+    with runtime.configured(settings), runtime.uncached() if target else nullcontext():
+        if jax.default_backend() == "cpu" and not target:
+            driver.check_cpu_is_meant()
+        plan = Plan(task, callbacks, target, history)
+        if not target:  # which has other workers, and may take larger batches than fit here
+            check_shared(plan.batch, settings)
+            with plan.batches(range(1)) as batches:
+                next(batches)
+        if settings.init_from or task.checkpoint_layout.extra_sources():
+            here = Partitioner(jax.local_devices()[:1])
+            first_weights(ShardedModel(task, here) if target else plan.program.model)
+            report_frozen(plan.program)
+        announce(plan, folder, target)
+        compiled = compile_step(plan.traced_step)
+    needs = compiled.memory_analysis()
+    assert needs is not None
+    memory = needs.argument_size_in_bytes + needs.output_size_in_bytes + needs.temp_size_in_bytes
+    memory -= needs.alias_size_in_bytes  # the new state takes the place of the old
+    summary = {
+        "workdir": str(folder.path),
+        "steps": plan.length.steps,
+        "steps_per_epoch": plan.length.steps_per_epoch,
+        "parameters": count_parameters(plan),
+        "flops_per_update": plan.flops,
+        "state_bytes_per_device": _state_per_device(plan),
+        "step_bytes_per_device": memory,
+    }
+    text = (compiled.as_text() or "") if target or hlo else ""
+    if target:
+        figures, lines = forecast(plan, target, text, memory, needs.temp_size_in_bytes)
+        summary |= figures
+    else:
+        limit = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
+        line = f"{_size(memory)} a device during a step, by the compiler's plan"
+        line += f", of {_size(limit)}" if limit else ""
+        if limit and memory > limit:
+            line += f". It does not fit. {remedies(settings, plan.program.model.partitioner.size)}"
+        lines = {"memory": line}
+    _tell(lines)
+    if hlo and job.is_primary():
+        with replacing(hlo) as temporary:
+            temporary.write_text(text, encoding="utf-8")
+    written = f"only '{hlo}' was written" if hlo else "nothing was written"
+    log.info(f"This was a dry run: nothing was trained, and {written}.")
+    return summary
+
+
+def _tell(lines: dict[str, str]) -> None:
+    for label, text in lines.items():
+        log.info(f"{label:<10}{text}")
+
+
+def _describe_kernels(plan: Plan) -> str:
+    kernels, age = plan.program.kernels, capability(plan.program.model.partitioner.device)
+    if kernels.called:
+        return f"{'interpreted' if kernels.interpret else 'fused'}: {', '.join(kernels.called)}"
+    if plan.settings.kernels == "fused" and 0 < age < OLDEST:
+        return f"plain, since fused ones need compute capability {OLDEST}, and this GPU has {age}"
+    return "plain"
+
+
+def count_parameters(plan: Plan) -> int:
+    return sum(math.prod(array.shape) for array in plan.program.abstract_state.params.values())
+
+
+def _state_per_device(plan: Plan) -> int:
+    arrays = jax.tree.leaves(plan.program.abstract_state)
+    return sum(math.prod(a.sharding.shard_shape(a.shape)) * a.dtype.itemsize for a in arrays)
+
+
+def _size(count: int) -> str:
+    power = min(max((count.bit_length() - 1) // 10, 1), 3)
+    return f"{count / 1024**power:.1f} {'KMG'[power - 1]}iB"
+
+
+def _commit() -> str:
+    """The commit of the checkout that is running, if it is one."""
+    root = Path(__file__).parents[2]
+    if not (root / ".git").exists():
+        return ""
+    command = ["git", "-C", str(root), "rev-parse", "--short", "HEAD"]
+    try:
+        return f" at {subprocess.check_output(command, text=True, stderr=subprocess.PIPE).strip()}"
+    except (OSError, subprocess.CalledProcessError):
+        return ""

@@ -1,0 +1,132 @@
+"""A run from start to end: lock its folder, resume or initialise, fit, and sum up."""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing
+from typing import Any
+
+import jax
+
+from jaxtrain.backends.cuda import driver
+from jaxtrain.cluster import job, preemption
+from jaxtrain.cluster.failure import FailureWatch
+from jaxtrain.console import log, logging_to, progress_bar
+from jaxtrain.errors import StoppedError
+from jaxtrain.files import write_json
+from jaxtrain.runs.folder import RunFolder
+from jaxtrain.runs.initial import initial_state
+from jaxtrain.runs.lock import locked_by_job
+from jaxtrain.runs.overview import announce, count_parameters
+from jaxtrain.runs.reporting import Reporter, describe_scores
+from jaxtrain.runs.resuming import (
+    check_description,
+    check_nothing_is_lost,
+    find_history,
+    latest_intact,
+    resume,
+)
+from jaxtrain.runs.saving import Saver, check_space
+from jaxtrain.schema import flatten
+from jaxtrain.training import memory, runtime
+from jaxtrain.training.callbacks import Callback
+from jaxtrain.training.loop import fit
+from jaxtrain.training.outputs import Record
+from jaxtrain.training.plan import Plan
+from jaxtrain.training.task import Task
+
+
+def run(
+    task: Task,
+    folder: RunFolder,
+    watch: FailureWatch,
+    callbacks: Sequence[Callback],
+    *,
+    overwrite: bool,
+    allow_changes: bool,
+    on_begin: Callable[[], None],
+) -> dict[str, Any]:
+    """`on_begin` is called once nothing is left to refuse, before the first file is written."""
+    settings = task.settings
+    job.require_same("settings", flatten(settings.to_json()))
+    folder.check(settings, overwrite=overwrite, allow_changes=allow_changes)
+
+    with runtime.configured(settings), locked_by_job(folder.path), ExitStack() as stack:
+        # The log file opens only once nothing is left to refuse, and then catches up.
+        open_log = stack.enter_context(logging_to(folder.log(jax.process_index())))
+        if jax.default_backend() == "cpu":
+            driver.check_cpu_is_meant()
+        latest = None if overwrite else latest_intact(folder)
+        plan = Plan(task, callbacks, None, find_history(settings, latest, allow_changes))
+        unvalidated = job.exchange(bool(latest and latest.is_unvalidated))[0]
+        if latest:
+            check_description(plan, latest)
+            if latest.record.step - unvalidated >= plan.length.steps:
+                log.info(f"The run in '{folder.path}' is finished. --overwrite trains it anew.")
+                return _sum_up(plan, folder, latest.record)
+            state, record = resume(plan, latest)
+        else:
+            if job.is_primary() and not overwrite:
+                check_nothing_is_lost(plan, folder)
+            state = initial_state(plan.program)
+            record = Record(0, plan.length.steps_per_epoch, settings.to_json(), task.describe())
+
+        memory.check_shared(plan.batch, settings)
+        if job.is_primary():
+            check_space(folder, state)
+            on_begin()
+            if overwrite:
+                folder.clear()
+            folder.begin(settings)
+            if latest and unvalidated:
+                folder.forget_scores(latest.record.step)
+        job.exchange(None)
+        preemption.stop_waiting()
+        open_log()
+        announce(plan, folder)
+        if latest:
+            log.info(f"Resuming after step {record.step}.")
+
+        show = stack.enter_context(progress_bar("Training", plan.length.steps, record.step))
+        reporter = Reporter(folder, settings, plan.length, record.step, show)
+        stack.enter_context(closing(reporter))
+        saver = Saver(folder, settings.keep_checkpoints, settings.keep_initial, plan.data.record)
+        stack.enter_context(closing(saver))
+        with watch.announcing(), memory.explained(settings, jax.device_count()):
+            if settings.keep_initial and not latest:
+                saver.save(state, record)
+            watch.is_training = True
+            record, stop, unvalidated = fit(plan, state, record, reporter, saver, unvalidated)
+            watch.is_training = False
+        summary = _sum_up(plan, folder, record, unvalidated)
+        # A request at the last step of a fold or bag must still keep the next from starting.
+        if stop and (record.step - unvalidated < plan.length.steps or settings.is_member):
+            raise StoppedError(
+                f"Stopped on request. Step {record.step} is saved, and the same command resumes."
+            )
+        return summary
+
+
+def _sum_up(
+    plan: Plan, folder: RunFolder, record: Record, unvalidated: bool = False
+) -> dict[str, Any]:
+    summary: dict[str, Any] = {
+        "workdir": str(folder.path),
+        "name": plan.settings.name,
+        "desc": plan.settings.desc,
+        "step": record.step,
+        "finished": record.step - unvalidated >= plan.length.steps,
+        "parameters": count_parameters(plan),
+        "flops_per_update": plan.flops,
+        "last": record.last,
+        "best": record.best,
+    }
+    if "test" in plan.splits:
+        rows = folder.rows() if job.is_primary() else []
+        tested = [row for row in rows if row["split"] == "test" and row["step"] <= record.step]
+        summary["test"] = job.exchange(tested[-1] if tested else {})[0]
+    summary = plan.callbacks.edit_summary(summary)
+    if job.is_primary():
+        write_json(folder.summary, summary)
+    for label in ("last", "best", "test"):
+        if row := summary.get(label):
+            log.info(f"{label:<5} step {row['step']}  {describe_scores(row)}")
+    return summary

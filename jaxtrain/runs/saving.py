@@ -1,0 +1,143 @@
+"""Saving checkpoints in the background, and keeping the latest few and the best.
+
+Orbax writes the arrays. Its `CheckpointManager` does not fit the rest: it commits a step before
+checksums of its files could be added, it cannot replace an unvalidated step while the earlier ones
+still cover it, and its folders differ from those of the runs that users have stored.
+"""
+
+import shutil
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import orbax.checkpoint as ocp
+
+from jaxtrain.cluster import job
+from jaxtrain.errors import DivergedError, SaveError
+from jaxtrain.files import sync
+from jaxtrain.runs.checkpoint import (
+    DATA,
+    STATE,
+    UNVALIDATED,
+    name_arrays,
+    seal,
+    storable,
+)
+from jaxtrain.runs.folder import RunFolder
+from jaxtrain.training.data_record import DataRecord
+from jaxtrain.training.outputs import Record
+from jaxtrain.training.state import TrainState
+from jaxtrain.training.task import Arrays
+
+_SPARE_BYTES = 16 * 2**20
+
+
+class Saver:
+    """A checkpoint is written under a hidden name, and renamed once it is whole and on the disk.
+
+    Older ones go only after that, so a crash at any moment leaves a good one.
+    """
+
+    def __init__(
+        self,
+        folder: RunFolder,
+        keep: int,
+        keep_initial: bool = False,
+        data: DataRecord | None = None,
+    ) -> None:
+        self._folder, self._keep, self._keep_initial, self._data = folder, keep, keep_initial, data
+        self._checkpointer = ocp.AsyncCheckpointer(ocp.PyTreeCheckpointHandler())
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
+        self._saving: Future[None] | None = None
+
+    def save(self, state: TrainState, record: Record, *, unvalidated: bool = False) -> None:
+        """Returns once the arrays are copied from the devices, so `state` may then be donated."""
+        if not _all_finite(state.params):
+            raise DivergedError(
+                f"The weights are not finite after step {record.step}, so they were not saved. "
+                "Try a lower learning rate."
+            )
+        self.wait()
+        if job.is_primary():
+            check_space(self._folder, state)
+        staging = self._folder.checkpoints / f".{record.step}.partial"
+        with _explained(staging, record.step):
+            staging.mkdir(parents=True, exist_ok=True)
+            arrays = storable(name_arrays(state))
+            self._checkpointer.save(staging / STATE, args=ocp.args.PyTreeSave(arrays))
+        self._saving = self._thread.submit(self._commit, staging, record, unvalidated)
+
+    def poll(self) -> None:
+        """Raise the error of a save that has failed in the background."""
+        if self._saving and self._saving.done():
+            self.wait()
+
+    def wait(self) -> None:
+        """Wait for the save in progress, and raise its error if it failed."""
+        saving, self._saving = self._saving, None
+        if saving:
+            saving.result()
+
+    def close(self) -> None:
+        try:
+            self.wait()
+        finally:
+            self._thread.shutdown()
+        self._checkpointer.close()
+
+    def _commit(self, staging: Path, record: Record, unvalidated: bool) -> None:
+        with _explained(staging, record.step):
+            self._checkpointer.wait_until_finished()
+            if not job.is_primary():
+                return
+            if unvalidated:
+                (staging / UNVALIDATED).touch()
+            if self._data:
+                self._data.save(staging / DATA)
+            seal(staging, record)
+            if self._folder.checkpoint(record.step).is_unvalidated:
+                self._delete(record.step)
+            staging.rename(self._folder.checkpoint(record.step).path)
+        sync(self._folder.checkpoints)
+        # An unvalidated checkpoint will be replaced, and the earlier ones cover that moment.
+        for step in self._folder.steps()[: -self._keep] if self._keep and not unvalidated else ():
+            if step != record.best.get("step") and (step or not self._keep_initial):
+                self._delete(step)
+
+    def _delete(self, step: int) -> None:
+        """Renamed first: a half-deleted folder must not look like a checkpoint."""
+        doomed = self._folder.checkpoints / f".{step}.deleted.partial"
+        shutil.rmtree(self._folder.checkpoint(step).path.rename(doomed))
+
+
+def check_space(folder: RunFolder, state: TrainState) -> None:
+    """The new checkpoint must fit beside the old ones, and leave room for the logs."""
+    needed = sum(array.nbytes for array in jax.tree.leaves(state)) + _SPARE_BYTES
+    free = shutil.disk_usage(folder.path).free
+    if free < needed:
+        raise SaveError(
+            f"The disk of '{folder.path}' has {free / 2**20:,.0f} MiB free, and a checkpoint needs "
+            f"{needed / 2**20:,.0f} MiB. Free some space; the same command then resumes from the "
+            "last checkpoint."
+        )
+
+
+@contextmanager
+def _explained(staging: Path, step: int) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError
+        shutil.rmtree(staging, ignore_errors=True)
+        cause = str(error).partition(" [")[0]  # what follows is TensorStore's own bookkeeping
+        raise SaveError(
+            f"Step {step} could not be saved in '{staging.parent}': {cause}. The earlier "
+            "checkpoints are intact, and the same command resumes from them."
+        ) from error
+
+
+@jax.jit
+def _all_finite(arrays: Arrays) -> jax.Array:
+    return jnp.all(jnp.stack([jnp.isfinite(array).all() for array in arrays.values()]))

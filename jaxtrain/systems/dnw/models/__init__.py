@@ -1,0 +1,1 @@
+"""The graph layer, and the networks that are built from it."""

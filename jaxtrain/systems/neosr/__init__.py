@@ -1,0 +1,12 @@
+"""Single-image super-resolution, after neosr."""
+
+from jaxtrain.systems import System
+
+SYSTEM = System(
+    __name__,
+    models="models:ARCHITECTURES",
+    tasks={"superres": "task:SuperResolution"},
+    option_file="option_file:NeosrOptions",
+    files=[r"evaluations/[^/]+/images\.csv"],
+    refuse_model="models:refuse_missing",
+)

@@ -1,0 +1,59 @@
+"""neosr's files, as the settings of one run want them read and written."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from jaxtrain.console import log
+from jaxtrain.errors import UsageError
+from jaxtrain.interop.layout import Tensors
+from jaxtrain.systems.neosr import discriminator_import, spandrel
+from jaxtrain.systems.neosr.checkpoint_files import NeosrLayout
+from jaxtrain.systems.neosr.settings import SuperResolutionSettings
+
+# A logit of 17 is already certainty in float32.
+_LARGEST_LOGIT = 100
+
+
+class RunLayout(NeosrLayout):
+    parts = ("net_g", "net_d")
+
+    def __init__(self, settings: SuperResolutionSettings) -> None:
+        super().__init__((settings.optimizer, settings.discriminator_optimizer), settings.init_key)
+        self._settings = settings
+
+    def extra_sources(self) -> dict[str, Tensors]:
+        if not (file := self._settings.discriminator_init_from):
+            return {}
+        entry = self._settings.discriminator_init_key
+        return {file: self.read_network(Path(file).expanduser(), "net_d", entry)}
+
+    def open_question(self, source: str) -> str | None:
+        s = self._settings
+        official = spandrel.official_normalisation(s.model.name, s.generator_options)
+        if not official or "rgb_mean" in s.model.given or self.is_of_a_run(Path(source)):
+            return None
+        flags = " ".join(f"--config.model.{key}={value}" for key, value in official.items())
+        return (
+            f"'{source}' does not say which mean its {s.model.name} subtracts, and the wrong one "
+            f"shifts the colours. For the official weights and their descendants, pass {flags}. "
+            "For those of neosr or jaxtrain, pass --config.model.rgb_mean=0.5,0.5,0.5."
+        )
+
+    def adopt(self, arrays: Tensors, source: str) -> Tensors:
+        if self._settings.evaluate_only or not any(path.startswith("net_d.") for path in arrays):
+            return arrays
+        vectors = discriminator_import.settle(arrays)
+        logit = discriminator_import.typical_logit(arrays | vectors, self._settings)
+        if not logit <= _LARGEST_LOGIT:
+            raise UsageError(
+                f"The discriminator of '{source}' has diverged: its logits are about {logit:.2g}. "
+                "In neosr it gives the generator no gradient, but here it would ruin it. To go on "
+                "with a fresh one, pass --new_discriminator to `jaxtrain import`, or give "
+                "'init_from' the generator's file and leave 'discriminator_init_from' out."
+            )
+        if vectors:
+            log.info("Settled the discriminator's spectral norms, which did not fit its kernels.")
+        return arrays | vectors
+
+    def export_warnings(self) -> Sequence[str]:
+        return spandrel.export_warnings(self._settings.model.name, self._settings.generator_options)

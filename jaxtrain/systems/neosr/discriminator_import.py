@@ -1,0 +1,54 @@
+"""Taking over a discriminator that was trained elsewhere.
+
+In neosr it gives the generator no gradient and its spectral norms never iterate, so a run looks
+sound there whatever became of it.
+"""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from jaxtrain.interop.layout import Tensors
+from jaxtrain.interop.mapping import dotted
+from jaxtrain.layers.spectral_norm import divisor, settled_vectors
+from jaxtrain.systems.neosr.settings import SuperResolutionSettings
+
+# Vectors that follow a changing kernel fall a little short of its norm, and random ones far.
+_LEAST_SHARE = 0.5
+
+
+def settle(arrays: Tensors) -> Tensors:
+    """New singular vectors for all of `net_d`, or none if its own have followed the kernels."""
+    vectors: Tensors = {}
+    is_stale = False
+    for path in arrays:
+        layer = path.removesuffix(".weight_u")
+        names = f"{layer}.weight_u", f"{layer}.weight_v"
+        kernel = arrays.get(f"{layer}.kernel")
+        if layer.startswith("net_d.") and kernel is not None and names[1] in arrays:
+            best = settled_vectors(kernel)
+            found = divisor(kernel, *(arrays[name] for name in names))
+            is_stale |= not found >= _LEAST_SHARE * divisor(kernel, *best)
+            vectors |= dict(zip(names, best, strict=True))
+    return vectors if is_stale else {}
+
+
+def typical_logit(arrays: Tensors, settings: SuperResolutionSettings) -> float:
+    """The mean size of the logits for smooth images with a little noise, as in training."""
+    side = settings.data.patch_size * settings.scale
+
+    @jax.jit
+    def judge(arrays: Tensors) -> jax.Array:
+        options = settings.discriminator_options
+        network = settings.discriminator.create(nnx.Rngs(0), **options)
+        for path, node in nnx.iter_graph(network):
+            if (name := dotted(("net_d", *path))) in arrays:
+                node[...] = jnp.asarray(arrays[name], node.dtype)
+        network.train()
+        rng, channels = np.random.default_rng(0), options["in_ch"]
+        coarse = rng.uniform(0.1, 0.9, (2, 4, 4, channels))
+        images = jax.image.resize(coarse, (2, side, side, channels), "bilinear")
+        return jnp.abs(network(images + rng.normal(0, 0.01, images.shape))).mean()
+
+    return float(judge({path: a for path, a in arrays.items() if path.startswith("net_d.")}))

@@ -1,0 +1,92 @@
+"""Pretrained networks as constants of a loss, and their weights from the hub or a file."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax import Array
+
+from jaxtrain.errors import UsageError
+from jaxtrain.interop import hub_transformers
+from jaxtrain.interop.layout import CheckpointLayout
+from jaxtrain.interop.mapping import tensor_map
+from jaxtrain.interop.state_dict import Mismatch
+from jaxtrain.layers.variables import Constant
+from jaxtrain.models import hub
+from jaxtrain.training.task import HostArrays
+
+
+def placeholder(shape: tuple[int, ...]) -> Array:
+    """What a constant holds until it is loaded. No loss can train on it unnoticed."""
+    return jnp.full(shape, jnp.nan, jnp.float32)
+
+
+@dataclass(frozen=True)
+class Pretrained:
+    build: Callable[..., nnx.Module]
+    """Called with `rngs`. It may build only the first layers of what `source` holds."""
+    source: str
+    name: str
+    """What `source` should hold, for messages."""
+    user: str
+    """The loss or metric that needs it, likewise."""
+    key: str = "pretrained"
+    """The setting that gave `source`."""
+
+    def placeholder(self) -> Any:
+        """The network, with a constant in place of each parameter. Nothing is read."""
+        network = self._outline()
+        for _, module in list(nnx.iter_modules(network)):
+            for name, value in list(vars(module).items()):
+                if isinstance(value, nnx.Param):
+                    setattr(module, name, Constant(placeholder(value.shape)))
+        return network
+
+    def load(self, attribute: str) -> HostArrays:
+        """The values of those constants, by their paths from the network's owner."""
+        try:
+            return {f"{attribute}.{path}": array for path, array in self._read().items()}
+        except UsageError as error:
+            raise UsageError(
+                f"Cannot load {self.name}, for {self.user}. {error}\nThe setting '{self.key}' of "
+                f"{self.user} takes a .pth or .safetensors file, or hf://OWNER/NAME."
+            ) from None
+
+    def _outline(self) -> nnx.Module:
+        return nnx.eval_shape(lambda: self.build(rngs=nnx.Rngs(0)))
+
+    def _read(self) -> HostArrays:
+        snapshot = CheckpointLayout().read(_locate(self.source))
+        # Other libraries' names pass through the conversion unchanged.
+        tensors = hub_transformers.convert(snapshot.weights or snapshot.ema)
+        mapping = tensor_map(self._outline())
+        # Further layers do no harm, but the blocks of a ViT with registers rely on those.
+        names = {tensor.name for tensor in mapping} | {"reg_token", "register_tokens"}
+        tensors = {name: array for name, array in tensors.items() if name in names}
+        if mismatch := Mismatch.between(mapping, tensors):
+            raise UsageError(f"'{self.source}' holds something else:\n{mismatch}")
+        arrays = {t.path: t.from_torch(tensors[t.name]).astype(np.float32) for t in mapping}
+        if not all(np.isfinite(array).all() for array in arrays.values()):
+            raise UsageError(f"'{self.source}' holds weights that are not finite.")
+        return arrays
+
+
+def _locate(source: str) -> Path:
+    if hub.is_hub_name(source):
+        return hub.download_weights(source)
+    path = Path(source).expanduser()
+    # A folder may be a repository of the hub, copied to a machine that cannot reach it.
+    return next((path / name for name in hub.WEIGHT_FILES if (path / name).is_file()), path)
+
+
+def check_side(images: Array, least: int, user: str) -> None:
+    _, height, width, _ = images.shape
+    if min(height, width) < least:
+        raise UsageError(
+            f"{user} needs targets of {least} pixels a side or more, and these have {height} × "
+            f"{width}. Train on larger patches."
+        )

@@ -1,0 +1,75 @@
+"""neosr's generators and discriminators."""
+
+from functools import partial
+
+from jaxtrain.errors import UsageError
+from jaxtrain.models.architecture import Architecture
+from jaxtrain.systems.neosr.models.compact import Compact, CompactOptions
+from jaxtrain.systems.neosr.models.esrgan import ESRGAN, ESRGANOptions
+from jaxtrain.systems.neosr.models.hat import HAT, HATOptions
+from jaxtrain.systems.neosr.models.metagan import MetaGAN, MetaGANOptions
+from jaxtrain.systems.neosr.models.patchgan import PatchGAN, PatchGANOptions
+from jaxtrain.systems.neosr.models.realplksr import RealPLKSR, RealPLKSROptions
+from jaxtrain.systems.neosr.models.span import SPAN, SPANOptions, SPANPlus, SPANPlusOptions
+from jaxtrain.systems.neosr.models.swinir import SwinIR, SwinIROptions
+from jaxtrain.systems.neosr.models.unet import UNet, UNetOptions
+
+_SYNONYMS = {"scale": "upscale", "upscaling_factor": "upscale"}
+_generator = partial(Architecture, synonyms=_SYNONYMS, usual_size=64)
+_spanplus = partial(_generator, SPANPlus, SPANPlusOptions)
+_realplksr = partial(_generator, RealPLKSR, RealPLKSROptions)
+_swinir = partial(_generator, SwinIR, SwinIROptions)
+_hat = partial(_generator, HAT, HATOptions)
+
+GENERATORS = {
+    "compact": _generator(Compact, CompactOptions),
+    "esrgan": _generator(ESRGAN, ESRGANOptions),
+    "span": _generator(SPAN, SPANOptions),
+    "spanplus": _spanplus(),
+    "spanplus_s": _spanplus({"blocks": (2,), "feature_channels": 32}),
+    "spanplus_st": _spanplus({"upsampler": "ps"}),
+    "spanplus_sts": _spanplus({"blocks": (2,), "feature_channels": 32, "upsampler": "ps"}),
+    "realplksr": _realplksr(),
+    "realplksr_s": _realplksr({"n_blocks": 12, "kernel_size": 13, "use_ea": False}),
+    "realplksr_l": _realplksr({"dim": 96}),
+    "swinir_small": _swinir(
+        {"img_size": 64, "embed_dim": 60, "depths": (6,) * 4, "upsampler": "pixelshuffledirect"}
+    ),
+    "swinir_medium": _swinir(),
+    "swinir_large": _swinir(
+        {"img_size": 64, "embed_dim": 240, "depths": (6,) * 9, "num_heads": (8,)}
+        | {"upsampler": "nearest+conv", "resi_connection": "3conv"}
+    ),
+    "hat_s": _hat({"embed_dim": 144, "compress_ratio": 24, "squeeze_factor": 24}),
+    "hat_m": _hat(),
+    "hat_l": _hat({"depths": (6,) * 12}),
+}
+
+DISCRIMINATORS = {
+    "unet": Architecture(UNet, UNetOptions),
+    "patchgan": Architecture(PatchGAN, PatchGANOptions),
+    "metagan": Architecture(MetaGAN, MetaGANOptions),
+}
+
+ARCHITECTURES = GENERATORS | DISCRIMINATORS
+
+# The original's other families. A variant adds a suffix to the name, as in `drct_xl`.
+_MISSING_DISCRIMINATORS = ("dunet", "ea2fpn")
+_MISSING_GENERATORS = (
+    *("asid", "atd", "catanet", "cfsr", "craft", "cugan", "dat", "dct", "dctlsa", "ditn", "drct"),
+    *("eimn", "esc", "flexnet", "grformer", "hasn", "hit_srf", "hma", "krgn", "light_safmnpp"),
+    *("lmlt", "man", "metaflexnet", "moesr", "mosrv2", "msdan", "ninasr", "omnisr", "plainusr"),
+    *("plksr", "rcan", "rgt", "safmn", "sebica", "srformer"),
+)
+
+
+def refuse_missing(name: str) -> None:
+    """Raise if `name` is a network that neosr has and jaxtrain lacks."""
+    for missing, kind, ours in (
+        (_MISSING_GENERATORS, "generator", GENERATORS),
+        (_MISSING_DISCRIMINATORS, "discriminator", DISCRIMINATORS),
+    ):
+        if any(f"{name.lower()}_".startswith(f"{family}_") for family in missing):
+            raise UsageError(
+                f"jaxtrain lacks neosr's {kind} '{name}'. Choose from: {', '.join(ours)}."
+            )

@@ -1,0 +1,117 @@
+"""HAT (Chen et al., arXiv:2205.04437): SwinIR with channel attention and overlapping windows."""
+
+from typing import Literal, Self
+
+import jax
+import jax.numpy as jnp
+import pydantic
+from flax import nnx
+from jax.typing import DTypeLike
+
+from jaxtrain.layers.attention import attend, split_heads
+from jaxtrain.layers.norm import LayerNorm
+from jaxtrain.layers.standard import ACTIVATIONS, conv, dense, small_normal
+from jaxtrain.schema import NonNegative, Size
+from jaxtrain.systems.neosr.models import windows
+from jaxtrain.systems.neosr.models.network import Buffer, Maps
+from jaxtrain.systems.neosr.models.swinir import Block, Blocks, Mlp, Trunk, TrunkOptions
+
+
+class HATOptions(TrunkOptions):
+    window_size: Size = pydantic.Field(16, lt=64)
+    """From 64, the side that it is built for, PyTorch's model no longer shifts its windows."""
+    upsampler: Literal["pixelshuffle"] = "pixelshuffle"
+    resi_connection: Literal["1conv"] = "1conv"
+    compress_ratio: Size = 3
+    squeeze_factor: Size = 30
+    conv_scale: float = 0.01
+    overlap_ratio: NonNegative = 0.5
+
+    @pydantic.model_validator(mode="after")
+    def _check(self) -> Self:
+        for key in ("compress_ratio", "squeeze_factor"):
+            if getattr(self, key) > self.embed_dim:
+                raise ValueError(f"{key} leaves none of the {self.embed_dim} channels. Lower it.")
+        if (overlap := self.reach - self.window_size) % 2:
+            raise ValueError(
+                f"overlap_ratio × window_size comes to {overlap} pixels, which the two sides of a "
+                "window cannot share. Make it even."
+            )
+        return self
+
+    @property
+    def reach(self) -> int:
+        """The side of an overlapping window."""
+        return self.window_size + int(self.window_size * self.overlap_ratio)
+
+
+def _average(x: Maps) -> Maps:
+    return x.mean(axis=(1, 2), keepdims=True)
+
+
+class ChannelAttention(nnx.Module):
+    def __init__(self, dim: int, hidden: int, rngs: nnx.Rngs) -> None:
+        squeeze, excite = conv(dim, hidden, 1, rngs=rngs), conv(hidden, dim, 1, rngs=rngs)
+        self.attention = nnx.Sequential(_average, squeeze, jax.nn.relu, excite, jax.nn.sigmoid)
+
+    def __call__(self, x: Maps) -> Maps:
+        return x * self.attention(x)
+
+
+class ConvBlock(nnx.Module):
+    def __init__(self, options: HATOptions, rngs: nnx.Rngs) -> None:
+        dim, hidden = options.embed_dim, options.embed_dim // options.compress_ratio
+        self.cab = nnx.Sequential(
+            conv(dim, hidden, 3, rngs=rngs),
+            ACTIVATIONS["gelu"],
+            conv(hidden, dim, 3, rngs=rngs),
+            ChannelAttention(dim, dim // options.squeeze_factor, rngs),
+        )
+
+    def __call__(self, x: Maps) -> Maps:
+        return self.cab(x)
+
+
+class OverlapBlock(nnx.Module):
+    """The pixels of each window attend to a larger window about it."""
+
+    def __init__(self, options: HATOptions, heads: int, rngs: nnx.Rngs) -> None:
+        dim, window, reach = options.embed_dim, options.window_size, options.reach
+        table = small_normal(rngs.params(), ((window + reach - 1) ** 2, heads))
+        self.relative_position_bias_table = nnx.Param(table)
+        self.norm1 = LayerNorm(dim, rngs=rngs)
+        self.qkv = dense(dim, 3 * dim, use_bias=options.qkv_bias, rngs=rngs)
+        self.proj = dense(dim, dim, rngs=rngs)
+        self.norm2 = LayerNorm(dim, rngs=rngs)
+        self.mlp = Mlp(options, 0.0, rngs)
+        self.window, self.reach, self.scale = window, reach, options.qk_scale
+        self.dtype: DTypeLike | None = None
+
+    def __call__(self, x: Maps) -> Maps:
+        x, normed = self.norm1.add(x, None, self.dtype)
+        q, kv = jnp.split(self.qkv(normed), [x.shape[-1]], axis=-1)
+        index = windows.overlap_index(self.window, self.reach)
+        bias = windows.position_bias(self.relative_position_bias_table[...], index)
+        q = split_heads(windows.split_windows(q, self.window), 1, len(bias))
+        kv = split_heads(windows.overlapping_windows(kv, self.window, self.reach), 2, len(bias))
+        mixed = attend([q, kv], scale=self.scale, bias=bias).output
+        update = self.proj(windows.join_windows(mixed, self.window, x.shape[1]))
+        x, normed = self.norm2.add(x, update, self.dtype)
+        return x + self.mlp(normed)
+
+
+class HAT(Trunk):
+    def __init__(self, options: HATOptions, *, rngs: nnx.Rngs) -> None:
+        def make_block(heads: int, shifted: bool, rate: float) -> Block:
+            beside = ConvBlock(options, rngs)
+            return Block(options, heads, shifted, rate, beside, options.conv_scale, rngs=rngs)
+
+        def make_blocks(heads: int, rates: list[float]) -> Blocks:
+            blocks = [make_block(heads, i % 2 == 1, rate) for i, rate in enumerate(rates)]
+            return Blocks(options.embed_dim, blocks, OverlapBlock(options, heads, rngs))
+
+        super().__init__(options, make_blocks, rngs)
+        # Only PyTorch reads these two.
+        window, reach = options.window_size, options.reach
+        self.relative_position_index_SA = Buffer(jnp.array(windows.window_index(window)))
+        self.relative_position_index_OCA = Buffer(jnp.array(windows.overlap_index(window, reach)))

@@ -1,0 +1,66 @@
+"""Attention within windows of a map (Liu et al., arXiv:2103.14030), for SwinIR and HAT."""
+
+from functools import cache
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from einops import rearrange
+from jaxtyping import Array, Float, Int
+
+from jaxtrain.systems.neosr.models.network import Maps
+
+Windows = Float[Array, "batch windows pixels channels"]
+
+
+def split_windows(x: Maps, window: int) -> Windows:
+    return rearrange(x, "b (h p) (w q) c -> b (h w) (p q) c", p=window, q=window)
+
+
+def join_windows(x: Windows, window: int, height: int) -> Maps:
+    return rearrange(x, "b (h w) (p q) c -> b (h p) (w q) c", h=height // window, p=window)
+
+
+def overlapping_windows(x: Maps, window: int, reach: int) -> Windows:
+    """Squares of side `reach` about the same centres, with zeros beyond the border."""
+    margin, spanned = (reach - window) // 2, -(-reach // window)
+    sides = margin, (spanned - 1) * window - margin
+    x = jnp.pad(x, ((0, 0), sides, sides, (0, 0)))
+    x = rearrange(x, "b (h p) (w q) c -> b h p w q c", p=window, q=window)
+    for axis in (1, 3):  # each tile is joined with the next ones, which needs no gather
+        count = x.shape[axis] - spanned + 1
+        tiles = [jax.lax.slice_in_dim(x, i, i + count, axis=axis) for i in range(spanned)]
+        x = jax.lax.slice_in_dim(jnp.concatenate(tiles, axis + 1), 0, reach, axis=axis + 1)
+    return rearrange(x, "b h p w q c -> b (h w) (p q) c")
+
+
+def position_bias(
+    table: Float[Array, "offsets heads"], index: Int[np.ndarray, "queries keys"]
+) -> Float[Array, "heads queries keys"]:
+    return rearrange(table[index], "q k h -> h q k")
+
+
+@cache
+def window_index(window: int) -> Int[np.ndarray, "queries keys"]:
+    """For each pair of pixels, its row in the table of position biases."""
+    rows, columns = window - 1 - _offsets(window, window)
+    return rows * (2 * window - 1) + columns
+
+
+@cache
+def overlap_index(window: int, reach: int) -> Int[np.ndarray, "queries keys"]:
+    """The same for overlapping windows. HAT's is negative in part, and wraps round the table."""
+    rows, columns = _offsets(window, reach) + window - reach + 1
+    return rows * (window + reach - 1) + columns
+
+
+def _offsets(window: int, reach: int) -> Int[np.ndarray, "2 queries keys"]:
+    queries, keys = (np.indices((side, side), np.int32).reshape(2, -1) for side in (window, reach))
+    return keys[:, None, :] - queries[:, :, None]
+
+
+def shift_mask(height: int, width: int, window: int) -> Float[Array, "windows queries keys"]:
+    """−100 between pixels that only meet because the map was rolled by half a window."""
+    below, beyond = (jnp.arange(side) >= side - window // 2 for side in (height, width))
+    regions = split_windows((2 * below[:, None] + beyond)[None, :, :, None], window)[0]
+    return jnp.float32(-100) * (regions != regions.mT)

@@ -1,0 +1,121 @@
+"""Where spandrel 0.4.2, the loader of chaiNNer and ComfyUI, fails on a super-resolution model.
+
+It works a network out from the names and shapes of its tensors, and assumes the rest.
+"""
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from jaxtrain.schema import Options
+from jaxtrain.systems.neosr.models import GENERATORS
+from jaxtrain.systems.neosr.models.compact import CompactOptions
+from jaxtrain.systems.neosr.models.esrgan import ESRGANOptions
+from jaxtrain.systems.neosr.models.hat import HATOptions
+from jaxtrain.systems.neosr.models.realplksr import RealPLKSROptions
+from jaxtrain.systems.neosr.models.span import SPANOptions, SPANPlusOptions
+from jaxtrain.systems.neosr.models.swinir import SwinIROptions, TrunkOptions
+
+DIV2K_MEAN = (0.4488, 0.4371, 0.404)
+
+_SPANDREL = "spandrel, which chaiNNer and ComfyUI use,"
+
+
+def export_warnings(name: str, options: Mapping[str, Any]) -> list[str]:
+    """A sentence or two for each reason why spandrel will refuse or misread this generator."""
+    if name not in GENERATORS:
+        return []
+    parsed = GENERATORS[name].parse(options)
+    return [
+        *(f"{_SPANDREL} cannot load this {name}: {reason}." for reason in _obstacles(parsed)),
+        *(
+            f"{_SPANDREL} will load this {name} but give wrong images: it assumes {key}={value}, "
+            f"and the model has {getattr(parsed, key)}. To use it there, train with the former."
+            for key, value in _assumptions(parsed).items()
+            if getattr(parsed, key) != value
+        ),
+    ]
+
+
+def official_normalisation(name: str, options: Mapping[str, Any]) -> dict[str, str]:
+    """Where the authors' release normalises images otherwise, as values for the command line."""
+    if name not in GENERATORS:
+        return {}
+    parsed = GENERATORS[name].parse(options)
+    assumed = _assumptions(parsed)
+    return {
+        key: ",".join(map(str, value)) if isinstance(value, tuple) else str(value)
+        for key, value in assumed.items()
+        if "rgb_mean" in assumed and key in ("rgb_mean", "img_range")
+        if getattr(parsed, key) != value
+    }
+
+
+def _assumptions(options: Options) -> dict[str, Any]:
+    """The options that leave no trace in a state dict, as spandrel sets them."""
+    match options:
+        case SPANOptions(norm=True):
+            return {"rgb_mean": DIV2K_MEAN, "img_range": 255.0}
+        case RealPLKSROptions():
+            return {"norm_groups": 4}
+        case TrunkOptions():
+            assumed: dict[str, Any] = {"img_range": 1.0, "qk_scale": None}
+            if options.in_chans == 3:
+                assumed["rgb_mean"] = DIV2K_MEAN
+            if isinstance(options, HATOptions):
+                assumed["conv_scale"] = 0.01
+            elif options.window_size == 7:  # that of SwinIR's published JPEG models
+                assumed["img_range"] = 255.0
+            return assumed
+    return {}
+
+
+def _obstacles(options: Options) -> Iterator[str]:
+    match options:
+        case SPANPlusOptions():
+            yield "it does not know the architecture. It does know span"
+        case CompactOptions():
+            if options.act_type != "prelu":
+                yield f"it needs act_type=prelu, not {options.act_type}"
+            yield from _shuffled_channels(options)
+        case SPANOptions():
+            yield from _shuffled_channels(options)
+        case ESRGANOptions():
+            if options.num_grow_ch != 32:
+                yield f"it needs num_grow_ch=32, not {options.num_grow_ch}"
+            ratio = options.num_in_ch / options.num_out_ch
+            if ratio != 1 and (options.upscale != 4 or ratio in (4, 16)):
+                yield "it cannot tell the scale, as num_in_ch and num_out_ch differ"
+        case RealPLKSROptions():
+            if options.in_ch != 3:
+                yield f"it needs in_ch=3, not {options.in_ch}"
+            if options.dim % 4:
+                yield f"it needs a dim that 4 divides, not {options.dim}"
+            yield from _rounded(options.split, options.dim, "split_ratio")
+        case TrunkOptions():
+            yield from _trunk_obstacles(options)
+
+
+def _trunk_obstacles(options: TrunkOptions) -> Iterator[str]:
+    dim = options.embed_dim
+    yield from _rounded(int(dim * options.mlp_ratio), dim, "mlp_ratio")
+    if isinstance(options, SwinIROptions):
+        if not options.qkv_bias:
+            yield "it needs qkv_bias=true"
+        if options.depths[0] == 1 and max(options.depths) > 1 and options.img_size != 64:
+            yield "it needs two blocks in the first group, or img_size=64"
+
+
+def _shuffled_channels(options: CompactOptions | SPANOptions) -> Iterator[str]:
+    """It sees only channels × scale², and takes the first count of channels that fits."""
+    product = options.num_out_ch * options.upscale**2
+    guesses = (options.num_in_ch, 3, 4, 1)
+    fitting = [c for c in guesses if c * math.isqrt(product // c) ** 2 == product]
+    if fitting[:1] != [options.num_out_ch]:
+        yield "it cannot tell the scale, as num_in_ch and num_out_ch differ"
+
+
+def _rounded(width: int, dim: int, key: str) -> Iterator[str]:
+    """It recovers a ratio by dividing two widths, and multiplying back can fall one short."""
+    if int(dim * (width / dim)) != width:
+        yield f"it rounds the {width} channels that {key} gives down to {width - 1}"

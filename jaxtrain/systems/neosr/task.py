@@ -1,0 +1,187 @@
+"""The super-resolution task."""
+
+import math
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from jaxtrain.cluster import job
+from jaxtrain.console import log
+from jaxtrain.data.examples import Examples
+from jaxtrain.optim.sam import friendly_sam
+from jaxtrain.systems.neosr import validation
+from jaxtrain.systems.neosr.checkpoints import RunLayout
+from jaxtrain.systems.neosr.data.paired import PairedData
+from jaxtrain.systems.neosr.degradations import Degrader
+from jaxtrain.systems.neosr.losses import ContentLosses, load_constants, whole_batch
+from jaxtrain.systems.neosr.metrics import check_size, create_metrics
+from jaxtrain.systems.neosr.mixing import mix
+from jaxtrain.systems.neosr.objective import Networks, Objective
+from jaxtrain.systems.neosr.settings import SuperResolutionSettings
+from jaxtrain.systems.neosr.tiling import upscale_all
+from jaxtrain.systems.neosr.upscaling import upscale_files
+from jaxtrain.training.capabilities import ChecksData, Findings, Predicts, Report, Reports
+from jaxtrain.training.groups import create_group
+from jaxtrain.training.task import Arrays, HostArrays, RunLength, Runner, Task, Update
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+class SuperResolution(Task, ChecksData, Predicts, Reports):
+    """The generator maps NHWC images in 0..1 to larger ones. The discriminator gives logits."""
+
+    Settings = SuperResolutionSettings
+    settings: SuperResolutionSettings
+
+    def __init__(self, settings: Any, description: Mapping[str, Any] | None = None) -> None:
+        super().__init__(settings, description)
+        self.checkpoint_layout = RunLayout(settings)
+        self._last_step = 0
+
+    @cached_property
+    def _data(self) -> PairedData:
+        return PairedData(self.settings.data, self.settings.scale, self.settings.degradations)
+
+    @cached_property
+    def _metrics(self) -> validation.Metrics:
+        return create_metrics(self.settings.metrics)
+
+    @cached_property
+    def _tiling(self) -> dict[str, Any]:
+        generator = nnx.eval_shape(lambda: self._generator(nnx.Rngs(0)))
+        multiple = getattr(generator, "multiple", 1)
+        return {"scale": self.settings.scale, "multiple": multiple, "settings": self.settings.tile}
+
+    def _generator(self, rngs: nnx.Rngs) -> nnx.Module:
+        return self.settings.model.create(rngs, **self.settings.generator_options)
+
+    def build(self, rngs: nnx.Rngs) -> Networks:
+        s = self.settings
+        sizes = {"scale": s.scale, "batch_size": s.batch_size}
+        sizes |= {"patch_size": s.data.patch_size, "channels": s.data.channels}
+        generator, discriminator = self._generator(rngs), None
+        if s.discriminator.name:
+            discriminator = s.discriminator.create(rngs, **s.discriminator_options)
+        degrader = Degrader(s.degradations, **sizes) if s.degradations.enabled else None
+        return Networks(generator, discriminator, ContentLosses(s.loss), degrader)
+
+    def constants(self) -> HostArrays:
+        return {f"losses.{path}": a for path, a in load_constants(self.settings.loss).items()}
+
+    def updates(self, model: Networks, length: RunLength) -> Sequence[Update]:
+        s, self._last_step = self.settings, length.steps
+        sam: dict[str, Any] = {}
+        both: dict[str, Any] = {}
+        if s.sam_start is not None:
+            both = {} if s.sam_clips else {"clip_end": s.sam_start - 1}
+            sam = both | {"perturbation": friendly_sam(), "perturb_start": s.sam_start - 1}
+        groups = [create_group("generator", s.optimizer, model, length, prefix="net_g.", **sam)]
+        if s.discriminator.name:
+            own = s.discriminator_optimizer
+            groups.append(
+                create_group("discriminator", own, model, length, prefix="net_d.", **both)
+            )
+        return [Update("model", Objective(s), groups)]
+
+    def examples(self, split: str, *, training: bool) -> Examples:
+        s = self.settings
+        if not training:
+            images = validation.ValidationImages.join(self._data.sets(split), s.scale)
+            for pair in images.pairs:
+                if pair.gt:
+                    check_size(s.metrics, pair.gt.label, min(pair.lq_size) * s.scale)
+            return images
+        if s.accum_steps > 1 and (slots := whole_batch(s.loss)):
+            log.warning(
+                f"These losses are no mean over examples, so 'accum_steps' changes them: "
+                f"{', '.join(slots)}. Each part of a batch gets its own, as in neosr."
+            )
+        return self._data.train()
+
+    def splits(self) -> Sequence[str]:
+        return self._data.splits()
+
+    def check_data(self) -> Findings:
+        return Findings(*self._data.check())
+
+    def prepare(self, model: Networks, batch: Arrays, key: jax.Array, step: jax.Array) -> Arrays:
+        degrade_key, mix_key = jax.random.split(key)
+        if model.degrader is not None:
+            batch = model.degrader(batch, degrade_key)
+        lq, gt = mix(_unit(batch["lq"]), _unit(batch["gt"]), mix_key, self.settings.mix)
+        return {"lq": lq, "gt": gt, "number": jnp.full(len(lq), step + 1)}
+
+    def evaluate(self, model: Networks, batch: Arrays) -> Arrays:
+        """Of crops. Validation goes through `score`, on whole images."""
+        errors = model.net_g(self.normalised(batch)["lq"]) - _unit(batch["gt"])
+        return {"loss": jnp.abs(errors).mean(axis=(1, 2, 3))}
+
+    def normalised(self, batch: Arrays) -> Arrays:
+        """Crops arrive as bytes, and tiles in 0..1 already."""
+        return batch | {"lq": _unit(batch["lq"])} if batch["lq"].dtype == jnp.uint8 else batch
+
+    def metric_names(self) -> list[str]:
+        names = ["loss", *self._metrics]
+        split = self.settings.data.val_split
+        sets = self._data.sets(split) if split and not self.settings.folds else {}
+        return names + [f"{s}.{name}" for s in sets for name in names if len(sets) > 1]
+
+    def score(self, runner: Runner, examples: validation.ValidationImages) -> dict[str, float]:
+        is_last = self.settings.evaluate_only or runner.step >= self._last_step
+        rows = self._score_images(runner, examples, is_last=is_last)
+        # Images without targets have no scores, and then no checkpoint is the best.
+        return dict.fromkeys(self._metrics, math.nan) | validation.average(rows)
+
+    def report(self, runner: Runner, examples: validation.ValidationImages) -> Report:
+        rows = self._score_images(runner, examples, is_last=True)
+        return Report(validation.average(rows), {"images": validation.table(rows)})
+
+    def _score_images(
+        self, runner: Runner, images: validation.ValidationImages, *, is_last: bool
+    ) -> list[validation.ImageScores]:
+        s, folder, files = self.settings, runner.output, []
+        tag = f"_{runner.step}" if runner.step else ""
+        with ExitStack() as stack:
+            if s.save_images == "always" or (s.save_images == "last" and is_last):
+                # A run that only evaluates has no folder of its own.
+                if s.image_dir and (folder or (s.evaluate_only and job.is_primary())):
+                    wanted = Path(s.image_dir).expanduser()
+                    folder = stack.enter_context(images.claiming(wanted, tag, folder))
+                files = images.output_files(folder, tag) if folder else []
+            outputs = upscale_all(runner, _upscale, images, **self._tiling)
+            rows = validation.score_images(images, outputs, self._metrics, files)
+        if files and s.evaluate_only:
+            log.info(f"The upscaled images are in '{folder}'.")
+        return rows
+
+    def predict(self, runner: Runner, files: Mapping[str, str], output: Path, top_k: int) -> int:
+        decode, skip = self._data.decode, self.settings.data.skip_broken
+        return upscale_files(
+            runner, _upscale, files, output, decode=decode, skip_broken=skip, **self._tiling
+        )
+
+    def inspect(self, model: Networks, batch: Arrays) -> Arrays | None:
+        # Without validation these are training examples, whose inputs may not be made yet.
+        if "has_target" not in batch:
+            return None
+        return batch | _upscale(model, {"lq": _unit(batch["lq"])})
+
+    def draw(self, inspected: HostArrays) -> dict[str, "Figure"]:
+        from jaxtrain.systems.neosr import figures  # Matplotlib is slow to import
+
+        return {"comparison": figures.comparison(inspected, self.settings.scale)}
+
+
+def _upscale(model: Networks, batch: Arrays) -> Arrays:
+    return {"output": model.net_g(batch["lq"])}
+
+
+def _unit(pixels: jax.Array) -> jax.Array:
+    return pixels / jnp.float32(255)

@@ -1,1 +1,0 @@
-"""Visual-semantic subspaces: an embedding in which logical queries are subspaces."""

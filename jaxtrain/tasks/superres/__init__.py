@@ -1,1 +1,0 @@
-"""Single-image super-resolution, after neosr."""

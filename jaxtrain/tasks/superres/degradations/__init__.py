@@ -1,5 +1,0 @@
-"""Real-ESRGAN's degradations (Wang et al., 2021), inside the compiled step."""
-
-from jaxtrain.tasks.superres.degradations.degrader import Degrader
-
-__all__ = ["Degrader"]

@@ -1,1 +1,0 @@
-"""WGAN-GP: a generator of targets from sources, and its critic."""

@@ -1,0 +1,157 @@
+"""The base of tasks whose samples are named arrays."""
+
+from collections.abc import Collection, Iterable
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, ClassVar
+
+import numpy as np
+
+from jaxtrain import settings as schemas
+from jaxtrain.console import log
+from jaxtrain.data.arrays import STORED, ArrayDataset, ArrayExamples, ArraySettings, reshaped
+from jaxtrain.data.folds import training_samples
+from jaxtrain.data.normalising import DEVIATIONS, Scaling
+from jaxtrain.data.patches import Boxes, tile
+from jaxtrain.errors import UsageError, abridge
+from jaxtrain.training.capabilities import ChecksData, FileConventions, Findings
+from jaxtrain.training.task import Forward, HostArrays, Runner, Task
+
+Shapes = dict[str, tuple[int, ...]]
+
+
+class ArrayTaskSettings(schemas.Settings):
+    data: ArraySettings = ArraySettings()
+
+
+class ArrayTask(Task, ChecksData, FileConventions):
+    """A batch has each array, normalised, in the order of axes that its file has.
+
+    An output of `evaluate` whose name ends in a section's, as `fake_target` does, is a prediction
+    of that section. Any other is a metric, and one of booleans is given in percent.
+    """
+
+    Settings: ClassVar[type[schemas.Settings]] = ArrayTaskSettings
+
+    @cached_property
+    def shapes(self) -> Shapes:
+        """Of a whole sample, by section."""
+        if self.description:
+            return {name: tuple(shape) for name, shape in self.description["shapes"].items()}
+        return {name: array.shape[1:] for name, array in self._train.arrays.items()}
+
+    @cached_property
+    def example_shapes(self) -> Shapes:
+        """Of what the model sees: a sample, or one of its patches."""
+        first = {name: boxes[0] for name, boxes in self.boxes().items()}
+        return {
+            name: np.broadcast_to(0, shape)[first.get(name, ())].shape
+            for name, shape in self.shapes.items()
+        }
+
+    @cached_property
+    def scalings(self) -> dict[str, Scaling]:
+        """Fitted on the training split, without what a fold holds out."""
+        if self.description:
+            return {name: Scaling.parse(s) for name, s in self.description["scalings"].items()}
+        kept = training_samples(self.settings, self._train)
+        return {name: self._dataset.fit(name, a[kept]) for name, a in self._train.arrays.items()}
+
+    @cached_property
+    def _dataset(self) -> ArrayDataset:
+        return ArrayDataset(self.settings.data)
+
+    @property
+    def _train(self) -> ArrayExamples:
+        return self._dataset.samples(self.settings.data.train_split)
+
+    def boxes(self) -> Boxes:
+        """Each patch's place in each section that is cut. Override it to cut another way."""
+        data = self.settings.data
+        return tile(self.shapes, data.patch_size, data.patch_stride) if data.patch_size else {}
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            "shapes": {name: list(shape) for name, shape in self.shapes.items()},
+            "scalings": {name: s.model_dump(mode="json") for name, s in self.scalings.items()},
+        }
+
+    def splits(self) -> Collection[str]:
+        return self._dataset.source.keys()
+
+    def check_data(self) -> Findings:
+        return Findings(
+            [
+                {"split": split, "array": name, "samples": len(a), "shape": str(a.shape[1:])}
+                for split in self.splits()
+                for name, a in self._dataset.samples(split).arrays.items()
+            ]
+        )
+
+    def examples(self, split: str, *, training: bool) -> ArrayExamples:
+        samples = self._dataset.samples(split)
+        assert samples.data is not None
+        for note in self._dataset.unheard(samples.data.notes):
+            log.info(note.replace(" images", " samples"))
+        if missing := self.shapes.keys() - samples.arrays.keys():
+            raise UsageError(f"'{samples.data.origin}' lacks {abridge(sorted(missing))}. Add it.")
+        return self._present(samples, self.shapes, samples.data.origin)
+
+    def _present(self, samples: ArrayExamples, names: Iterable[str], origin: str) -> ArrayExamples:
+        """Some of their sections, as the model takes them."""
+        arrays = {
+            name: reshaped(samples.arrays[name], self.shapes[name], f"'{name}' of '{origin}'")
+            for name in names
+        }
+        return replace(samples, arrays=arrays, scalings=self.scalings, boxes=self.boxes())
+
+    def _section_of(self, output: str) -> str | None:
+        words = output.split("_")
+        return next((n for n in (words[-1], "_".join(words[-2:])) if n in self.shapes), None)
+
+    def summarize(self, outputs: HostArrays) -> dict[str, float]:
+        metrics = {name: rows for name, rows in outputs.items() if not self._section_of(name)}
+        return super().summarize(
+            {n: 100.0 * a if a.dtype == bool else a for n, a in metrics.items()}
+        )
+
+    def predictions(self, runner: Runner, examples: ArrayExamples) -> HostArrays:
+        origins = {name: column[examples.rows] for name, column in examples.origins.items()}
+        found = self._whole_samples(runner, self.evaluate, examples)
+        return found | origins | {"index": np.arange(examples.sample_count)}
+
+    def _whole_samples(
+        self, runner: Runner, forward: Forward, examples: ArrayExamples
+    ) -> HostArrays:
+        """The outputs of `forward`. Those of sections are put together, in their own units.
+
+        Where patches overlap the later one wins, and what none covers is a normalised 0.
+        """
+        outputs = runner.collect(forward, examples)
+        for name, rows in outputs.items():
+            if not (section := self._section_of(name)):
+                continue
+            stored = self.settings.data.sections.get(STORED + section)
+            shape = stored.shape if stored and stored.shape else self.shapes[section]
+            whole = np.zeros((examples.sample_count, *shape), np.float32)
+            for patch in range(examples.patches):
+                place = whole[(slice(None), *examples.box(section, patch))]
+                if rows.size != place.size * examples.patches:
+                    raise UsageError(
+                        f"The output '{name}' has the shape {rows.shape[1:]}, and its section "
+                        f"{place.shape[1:]}. Give 'data.sections' a '{STORED}{section}' with the "
+                        "output's shape, or rename the output."
+                    )
+                place[...] = rows[patch :: examples.patches].reshape(place.shape)
+            scaling = self.scalings[section]
+            if scaling.norm in DEVIATIONS and len(scaling.mean) not in (1, shape[0]):
+                raise UsageError(
+                    f"'{STORED}{section}' has {shape[0]} channels, but '{section}' is normalised "
+                    f"by the means of {len(scaling.mean)}. Set 'data.norm' to threshold, or rename "
+                    f"the output '{name}'."
+                )
+            outputs[name] = scaling.back(whole)
+        return outputs
+
+    def statistics(self) -> HostArrays:
+        return {name: np.array([s.mean, s.std]) for name, s in self.scalings.items() if s.mean}

@@ -1,0 +1,259 @@
+"""The classification task."""
+
+import inspect
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from flax import nnx
+from jaxtyping import Array, Float
+
+from jaxtrain.data.examples import BROKEN
+from jaxtrain.data.joining import ORIGIN
+from jaxtrain.data.loading import ImageExamples
+from jaxtrain.errors import UsageError
+from jaxtrain.layers.probe import Probe
+from jaxtrain.models.registry import find_architecture
+from jaxtrain.training.capabilities import Report
+from jaxtrain.training.groups import create_group
+from jaxtrain.training.task import (
+    Arrays,
+    Forward,
+    HostArrays,
+    RunLength,
+    Runner,
+    Update,
+    concatenate,
+)
+from jaxtrain.vision.classification import maps
+from jaxtrain.vision.classification.data import ClassifierData
+from jaxtrain.vision.classification.mixing import mix_images, partners
+from jaxtrain.vision.classification.settings import ClassificationSettings
+from jaxtrain.vision.classification.weights import loss_weights, named_weights
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+Logits = Float[Array, "batch classes"]
+Scores = dict[str, Float[Array, " batch"]]
+
+_TINY = 1e-12  # keeps the logarithm of a rounded probability finite
+
+
+class Classification(ClassifierData):
+    """The model maps NHWC images to logits. If it takes a `probe`, it may add losses and maps."""
+
+    Settings = ClassificationSettings
+
+    def __init__(self, settings: Any, description: Mapping[str, Any] | None = None) -> None:
+        super().__init__(settings, description)
+        architecture = find_architecture(settings.model.name)
+        self._diagnostics = architecture.diagnostics
+        if architecture.checkpoint_layout:
+            self.checkpoint_layout = architecture.checkpoint_layout(settings)
+
+    def build(self, rngs: nnx.Rngs) -> nnx.Module:
+        outputs = self.settings.model.given.get("num_classes", len(self.classes))
+        if outputs < len(self.classes):
+            raise UsageError(
+                f"'model.num_classes' is {outputs}, but the data have {len(self.classes)} classes. "
+                "Raise it, or leave it out to follow the data."
+            )
+        return self.settings.model.create(rngs, num_classes=outputs)
+
+    def updates(self, model: nnx.Module, length: RunLength) -> Sequence[Update]:
+        group = create_group("model", self.settings.optimizer, model, length)
+        return [Update("model", self.loss, [group])]
+
+    def loss(self, model: nnx.Module, batch: Arrays, key: jax.Array) -> tuple[jax.Array, Arrays]:
+        s = self.settings
+        images, share = self.preprocessing.normalize(batch["image"]), None
+        if s.mixup or s.cutmix:
+            images, share = mix_images(images, key, mixup=s.mixup, cutmix=s.cutmix, prob=s.mix_prob)
+        _, scores = self._score(model, batch | {"image": images}, training=True, own_share=share)
+        means = {name: rows.mean() for name, rows in scores.items()}
+        if BROKEN in batch:
+            means["broken_share"] = 100 * batch[BROKEN].mean()
+        if "weight" in batch:  # the parts of a batch are averaged, and must add up
+            means["loss"] = s.accum_steps * jnp.sum(batch["weight"] * scores["loss"])
+        return means.pop("loss"), means
+
+    def evaluate(self, model: nnx.Module, batch: Arrays) -> Arrays:
+        return self._score(model, batch)[1]
+
+    def remember(self, model: nnx.Module) -> Arrays:
+        return self._diagnostics.remember(model)
+
+    def survey(self, model: nnx.Module, now: HostArrays, before: HostArrays) -> dict[str, float]:
+        return self._diagnostics.survey(model, now, before)
+
+    def _score(
+        self,
+        model: nnx.Module,
+        batch: Arrays,
+        *,
+        training: bool = False,
+        own_share: Float[Array, ""] | None = None,
+    ) -> tuple[Logits, Scores]:
+        """Each example's losses and metrics. `own_share` is its label's weight after mixing."""
+        s, labels = self.settings, batch["label"]
+        probe = Probe("losses", *(name for name in s.metrics if name != "accuracy"))
+        logits = self._logits(model, batch, probe)
+        targets = labels if self.multi_label else jax.nn.one_hot(labels, logits.shape[-1])
+        targets = targets.astype(logits.dtype)
+        if own_share is not None:
+            targets = own_share * targets + (1 - own_share) * partners(targets)
+        weights = self._class_weights() if training and s.class_weights else None
+        class_loss = self._class_loss(logits, targets, s.label_smoothing * training, weights)
+
+        parts = {"class_loss": class_loss} | probe["losses"]
+        loss = sum(weight * parts[name] for name, weight in loss_weights(s, parts).items())
+        scores = {"loss": jnp.asarray(loss), "class_loss": class_loss}
+        if "accuracy" in s.metrics:
+            scores["accuracy"] = self._accuracy(logits, targets)
+        for k in s.top_k:
+            _, best = jax.lax.top_k(logits, min(k, logits.shape[-1]))
+            earned = jnp.take_along_axis(targets, best, axis=-1).sum(axis=-1)
+            scores[f"top{k}_accuracy"] = 100 * jnp.minimum(earned, 1)
+        for found in probe.found.values():
+            scores |= found
+        return logits, scores
+
+    def _logits(self, model: Any, batch: Arrays, probe: Probe) -> Logits:
+        """A model that mixes examples in evaluation takes a `mask`, which is false for padding."""
+        mask = batch.get("mask")
+        if mask is not None and BROKEN in batch:
+            mask &= ~batch[BROKEN]
+        takes = inspect.signature(model.__call__).parameters
+        extras = {name: v for name, v in {"probe": probe, "mask": mask}.items() if name in takes}
+        logits = model(self.preprocessing.normalize(batch["image"]), **extras)
+        if logits.ndim != 2:
+            raise UsageError(
+                f"The model gives an output of shape {logits.shape}, but classification needs "
+                "(batch, classes). If it has 'model.global_pool', set that to 'avg'."
+            )
+        return logits.astype(jnp.promote_types(logits.dtype, jnp.float32))
+
+    def _class_weights(self) -> np.ndarray:
+        """With a mean of 1 over the training split, not over a batch, so that parts add up."""
+        counts = self._train_counts
+        weights = named_weights(self.settings, self.classes, balanced=1 / np.maximum(counts, 1))
+        return weights / np.average(weights, weights=counts)
+
+    def _class_loss(
+        self, logits: Logits, targets: Logits, smoothing: float, weights: np.ndarray | None
+    ) -> Float[Array, " batch"]:
+        targets = optax.smooth_labels(targets, smoothing)
+        if weights is not None:
+            targets *= np.pad(weights, (0, logits.shape[-1] - len(weights)))[None]
+        return optax.softmax_cross_entropy(logits, targets)
+
+    def _accuracy(self, logits: Logits, targets: Logits) -> Float[Array, " batch"]:
+        """A prediction earns its class's weight in the target: all or nothing without mixing."""
+        return 100 * jnp.sum(jax.nn.one_hot(logits.argmax(-1), logits.shape[-1]) * targets, axis=-1)
+
+    def report(self, runner: Runner, examples: ImageExamples) -> Report:
+        from jaxtrain.vision.classification import reports  # Matplotlib is slow to import
+
+        def forward(model: nnx.Module, batch: Arrays) -> Arrays:
+            labels = batch["label"]
+            logits, scores = self._score(model, batch)
+            best = jax.lax.top_k(logits, min(5, logits.shape[-1]))[1]
+            hits = 100.0 * (best == labels[:, None])
+            scores |= {"accuracy": hits[:, 0], "top5_accuracy": hits.sum(axis=1)}
+            return scores | {"label": labels, "prediction": best[:, 0]}
+
+        outputs = runner.collect(forward, examples)
+        labels, predictions = outputs.pop("label"), outputs.pop("prediction")
+        names = [
+            self._name(index) for index in range(max(len(self.classes), predictions.max() + 1))
+        ]
+        return reports.report(self.summarize(outputs), labels, predictions, names)
+
+    def _predictor(self, runner: Runner) -> Forward:
+        return self._probabilities
+
+    def _probabilities(self, model: nnx.Module, batch: Arrays) -> Arrays:
+        return {"probabilities": self._chances(self._logits(model, batch, Probe()))}
+
+    def _chances(self, logits: Logits) -> Logits:
+        return jax.nn.softmax(logits)
+
+    def predictions(self, runner: Runner, examples: ImageExamples) -> HostArrays:
+        """`loss` is each batch's mean, and `accuracy` the number of its images that are right."""
+        batches = []
+        for index, rows in runner.stream(self._outputs, examples):
+            rows |= {"index": index, "fake_target": self._decide(rows["scores"])}
+            right = (rows["fake_target"] == rows["real_target"]).all(axis=1)
+            totals = {
+                "loss": rows["loss"].mean(keepdims=True),
+                "accuracy": right.sum(keepdims=True, dtype=np.float32),
+            }
+            batches.append(rows | totals)
+        return concatenate(batches)
+
+    def _outputs(self, model: nnx.Module, batch: Arrays) -> Arrays:
+        logits, scores = self._score(model, batch)
+        outputs = {"scores": self._chances(logits), "loss": scores["loss"]}
+        outputs["real_target"] = batch["label"].reshape(len(logits), -1)
+        if self.settings.save_predictions:  # the images are too large to keep unasked
+            outputs["real_source"] = jnp.moveaxis(self.preprocessing.pixels(batch["image"]), -1, 1)
+        return outputs | {name: batch[name] for name in ORIGIN if name in batch}
+
+    def _decide(self, chances: np.ndarray) -> np.ndarray:
+        return chances.argmax(axis=1, keepdims=True)
+
+    def conclude(self, predictions: HostArrays) -> tuple[HostArrays, dict[str, float]]:
+        chances, labels = predictions["scores"], predictions["real_target"]
+        metrics = self._ensemble_metrics(np.clip(chances.astype(float), _TINY, 1 - _TINY), labels)
+        decided = predictions | {"fake_target": self._decide(chances)}
+        return decided, metrics | {"count": len(labels)}
+
+    def _ensemble_metrics(self, chances: np.ndarray, labels: np.ndarray) -> dict[str, float]:
+        return {
+            "loss": float(-np.log(np.take_along_axis(chances, labels, axis=1)).mean()),
+            "accuracy": float(100 * np.mean(self._decide(chances) == labels)),
+        }
+
+    def hardness(self, model: nnx.Module, batch: Arrays) -> Arrays:
+        """The probability that does not go to the label."""
+        logits = self._logits(model, batch, Probe())
+        others = 1 - jax.nn.one_hot(batch["label"], logits.shape[-1])
+        return {"hardness": jnp.sum(self._chances(logits) * others, axis=-1)}
+
+    def name_losses(self, series: HostArrays) -> HostArrays:
+        """Accuracies are fractions here."""
+        return {name: v / 100 if "accuracy" in name else v for name, v in series.items()}
+
+    def features(self, model: nnx.Module, batch: Arrays) -> Arrays:
+        probe = Probe("features", "experts")
+        logits = self._logits(model, batch, probe)
+        routing = {
+            f"experts.{name}": jnp.broadcast_to(shares, (len(logits), *shares.shape[-2:]))
+            for name, shares in probe["experts"].items()
+        }
+        return routing | probe["features"] | {"logits": logits}  # the last block stays the default
+
+    def inspect(self, model: nnx.Module, batch: Arrays) -> dict[str, Any] | None:
+        chosen = self.settings.figures
+        if not chosen:
+            return None
+        probe = maps.probe_for(chosen)
+        logits = self._logits(model, batch, probe)
+        prediction = logits > 0 if self.multi_label else logits.argmax(axis=-1)
+        own = self._diagnostics.remember(model) if self._diagnostics.figure in chosen else {}
+        return {**batch, "prediction": prediction, "maps": maps.shown(probe), "own": own}
+
+    def draw(self, inspected: dict[str, Any]) -> dict[str, "Figure"]:
+        from jaxtrain.vision.classification import figures  # Matplotlib is slow to import
+
+        drawn = self._diagnostics.draw(inspected["own"])
+        if "image_grid" in self.settings.figures:
+            drawn["image_grid"] = figures.image_grid(inspected, self.classes)
+        for name, kind in maps.KINDS.items():
+            if layers := inspected["maps"].get(kind):
+                drawn[name] = figures.MAP_FIGURES[kind](layers, inspected["image"][0])
+        return drawn

@@ -1,0 +1,134 @@
+"""The base of tasks whose examples are images with labels."""
+
+import abc
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from jaxtrain.console import log
+from jaxtrain.data.bit_depth import depth_problems
+from jaxtrain.data.checking import check_dataset
+from jaxtrain.data.dataset import Dataset, sound
+from jaxtrain.data.images import ImageFiles, Images
+from jaxtrain.data.labelled import LabelledImages
+from jaxtrain.data.loading import ImageExamples
+from jaxtrain.data.reading import raise_problems
+from jaxtrain.errors import UsageError
+from jaxtrain.results.tables import Row, write_table
+from jaxtrain.training.capabilities import ChecksData, Findings, HasFeatures, Predicts, Reports
+from jaxtrain.training.task import Arrays, Forward, HostArrays, Runner, Task
+from jaxtrain.vision.images.preprocessing import Preprocessing
+
+Transform = Callable[[Image.Image, np.random.Generator], Image.Image]
+
+
+class ImageTask(Task, ChecksData, HasFeatures, Predicts, Reports):
+    """Its settings have a `model`, and `ImageSettings` as their `data`.
+
+    A batch has each `image` as bytes, and its `label`.
+    """
+
+    @cached_property
+    @abc.abstractmethod
+    def classes(self) -> tuple[str, ...]: ...
+
+    @cached_property
+    @abc.abstractmethod
+    def _dataset(self) -> Dataset: ...
+
+    @cached_property
+    def preprocessing(self) -> Preprocessing:
+        if not self.description:
+            return self._new_preprocessing()
+        stored = Preprocessing.parse(self.description["preprocessing"])
+        if self.settings.data.image_size not in (None, stored.size):
+            raise UsageError(f"This run takes {stored.size} pixels. Leave out 'data.image_size'.")
+        return stored
+
+    def _new_preprocessing(self) -> Preprocessing:
+        return Preprocessing.from_settings(self.settings.data, self.settings.model)
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            "classes": list(self.classes),
+            "preprocessing": self.preprocessing.model_dump(mode="json"),
+        }
+
+    def splits(self) -> Collection[str]:
+        return self._dataset.source.keys()
+
+    def check_data(self) -> Findings:
+        decoder = self.preprocessing.decoder(self.settings.data)
+        return Findings(*check_dataset(self._dataset, decoder))
+
+    def _open(self, split: str) -> LabelledImages:
+        """Labelled by `classes`. Each note about the data is logged once."""
+        source = sound(self._dataset.split(split, self.classes))
+        for note in self._dataset.unheard(source.notes):
+            log.info(note)
+        return source
+
+    def unlabelled(self, paths: Sequence[str]) -> ImageExamples:
+        examples = self.present(ImageFiles(paths))
+        raise_problems(depth_problems(examples.decode, examples.images))
+        return examples
+
+    def present(
+        self,
+        images: Images,
+        labels: np.ndarray | None = None,
+        *,
+        training: bool = False,
+        kind: Callable[..., ImageExamples] = ImageExamples,
+    ) -> ImageExamples:
+        """The images as the model takes them."""
+        data = self.settings.data
+        return kind(
+            images,
+            labels,
+            self.preprocessing.decoder(data),
+            self._transform(training),
+            training=training,
+            skip_broken=data.skip_broken,
+            cache_bytes=int(data.cache_gib * 2**30),
+        )
+
+    def _transform(self, training: bool) -> Transform:
+        prep = self.preprocessing
+        return prep.train_transform(self.settings.data) if training else prep.eval_transform()
+
+    def normalised(self, batch: Arrays) -> Arrays:
+        return batch | {"image": self.preprocessing.normalize(batch["image"])}
+
+    def predict(self, runner: Runner, files: Mapping[str, str], output: Path, top_k: int) -> int:
+        names, examples = list(files), self.unlabelled(list(files.values()))
+
+        def rows() -> Iterator[Row]:
+            for indices, found in runner.stream(self._predictor(runner), examples):
+                for row, index in enumerate(indices):
+                    own = {name: array[row] for name, array in found.items()}
+                    yield {"file": names[index], **self._prediction(own, top_k)}
+
+        return write_table(output, rows())
+
+    @abc.abstractmethod
+    def _predictor(self, runner: Runner) -> Forward:
+        """What `predict` runs. Among its outputs are the `probabilities` of the classes."""
+
+    def _prediction(self, outputs: HostArrays, top_k: int) -> Row:
+        """One image's `top_k` likeliest classes."""
+        chances = outputs["probabilities"]
+        row: dict[str, Any] = {}
+        for rank, index in enumerate(np.argsort(-chances, kind="stable")[:top_k], start=1):
+            suffix = f"_{rank}" * (rank > 1)
+            row[f"class{suffix}"] = self._name(index)
+            row[f"probability{suffix}"] = round(float(chances[index]), 6)
+        return row
+
+    def _name(self, index: int) -> str:
+        """A model may have more outputs than there are classes."""
+        return self.classes[index] if index < len(self.classes) else f"#{index}"
