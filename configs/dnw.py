@@ -67,7 +67,6 @@ def large(config: ConfigDict) -> None:
     config.data.update(
         source="data/imagenet", train_crop="resized_swapped", scale=(0.08, 1.0), hflip=0.5
     )
-    config.data.update(workers=32, threads=1)
     config.optimizer.weight_decay = 5e-5
     config.update(epochs=250, batch_size=512)
 

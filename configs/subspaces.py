@@ -54,12 +54,12 @@ def cifar100(config: ConfigDict) -> None:
 
 def celeba(config: ConfigDict) -> None:
     config.model.img_size = 40
-    config.data.update(DATASETS["CELEBA"], source="data/celeba", workers=8, threads=1)
+    config.data.update(DATASETS["CELEBA"], source="data/celeba")
 
 
 def cxr14(config: ConfigDict) -> None:
     config.model.img_size = 40
-    config.data.update(DATASETS["CXR14"], source="data/cxr14", workers=16, threads=1)
+    config.data.update(DATASETS["CXR14"], source="data/cxr14")
 
 
 def pretrained_resnet18(config: ConfigDict) -> None:

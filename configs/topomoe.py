@@ -63,7 +63,7 @@ def imagenet1k(config: ConfigDict) -> None:
         name="topomoe_small_3s_patch16_224", mlp_conserve=True, static_pool=True, wiring_lambd=0.01
     )
     config.data.update(source="data/imagenet", scale=(0.08, 1.0), hflip=0.5, color_jitter=0.4)
-    config.data.update(workers=10, threads=1, reduced_decoding=True)
+    config.data.reduced_decoding = True
     config.optimizer.update(lr=8e-4, warmup_fraction=0.05, min_lr_fraction=0.01)
     config.update(epochs=100, batch_size=768, precision="float16")
 

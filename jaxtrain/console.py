@@ -45,6 +45,16 @@ def show_only_problems() -> None:
 
 
 @contextmanager
+def quiet() -> Iterator[None]:
+    level = _screen.level
+    _screen.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        _screen.setLevel(level)
+
+
+@contextmanager
 def logging_to(path: Path) -> Iterator[Callable[[], None]]:
     """Gives `open_file()`. Until that is called, lines are held back and nothing is written."""
     file = _LogFile(path, encoding="utf-8", delay=True, errors="backslashreplace")

@@ -24,6 +24,10 @@ _ADDED: dict[str, Any] = {
     "data.allow_overlap": True,
     "data.split_by_folder": False,
     "data.ignore_splits": ["*"],
+    "data.transforms": "pillow",
+    "data.erasing": 0.0,
+    "data.erasing_mode": "pixel",
+    "data.erasing_count": 1,
 }
 """Each key that was added since format 1, with its value in a run that lacks it."""
 

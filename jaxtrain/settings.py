@@ -44,10 +44,11 @@ class DataSettings(Options):
     """Also score samples that were trained on, and accept groups that two splits share."""
     epoch_repeats: Size = 1
     """How many times an epoch holds each example."""
-    threads: Operational[Size] = 4
-    """Threads that load batches, in each worker."""
-    workers: Operational[Count] = 0
-    """Processes that load training batches. With 0 the threads run in the trainer's process."""
+    threads: Operational[Size | None] = None
+    """Threads that load batches, in each worker. By default they follow from the cores."""
+    workers: Operational[Count | None] = None
+    """Processes that load batches. With 0 the threads run in the trainer's process. By default a
+    command that trains on GPUs starts one for each free core."""
     prefetch: Operational[Size] = 2
     """Batches that wait on the devices."""
 
@@ -74,6 +75,9 @@ class FinetuneSettings(Options):
 class Settings(Options):
     lower_is_better: ClassVar[tuple[str, ...]] = ("loss", "error")
     """Words in the names of the metrics that `best_mode` auto minimises."""
+
+    required: ClassVar[Mapping[str, Any]] = {}
+    """Stand-ins for the keys that a run must set, for commands that only read the data."""
 
     task: str
     """A built-in task, or `module:Class`."""

@@ -1,6 +1,7 @@
 """The smallest runs that still exercise the trainer. Sharing them shares their compilations."""
 
 import json
+import shutil
 from pathlib import Path
 
 import jax
@@ -116,6 +117,13 @@ def command(*words):
 def program(config, devices=1, fsdp=1):
     task = create_task(config.to_dict())
     return Program(ShardedModel(task, Partitioner(jax.devices()[:devices], fsdp)), RunLength(6, 3))
+
+
+def rewind(run, step):
+    """As if the run had been killed after that step's checkpoint."""
+    for checkpoint in Path(run, "checkpoints").iterdir():
+        if int(checkpoint.name) > step:
+            shutil.rmtree(checkpoint)
 
 
 def rows(run, split):

@@ -13,6 +13,7 @@ from collections.abc import Sequence
 from jaxtrain import __version__
 from jaxtrain.backends.cuda import driver
 from jaxtrain.commands.arguments import Parser, read_overrides
+from jaxtrain.data.workers import may_start_workers
 from jaxtrain.errors import (
     ReportedError,
     StoppedError,
@@ -32,6 +33,7 @@ _MODULES = {
     "export": "export",
     "features": "features",
     "check-data": "check_data",
+    "pack": "pack",
     "models": "models",
 }
 
@@ -56,6 +58,7 @@ def main(argv: Sequence[str] | None = None, *, owns_process: bool = False) -> No
         arguments = parse(sys.argv[1:] if argv is None else argv)
         arguments.owns_process = owns_process
         driver.skip_idle_plugin()
+        may_start_workers.set(owns_process)
         with reporting_a_full_disk():
             arguments.run(arguments)
     except ReportedError as error:

@@ -1,4 +1,4 @@
-"""Read every image of a data set, and list its class counts and all its problems.
+"""Read every image of a data set, and list its class counts, its problems and its speed.
 
 examples:
   jaxtrain check-data photos
@@ -8,46 +8,26 @@ examples:
 
 import argparse
 
-from jaxtrain.commands.arguments import add_trust
+from jaxtrain.commands.data_arguments import add_source, open_task
 from jaxtrain.errors import UsageError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("source", nargs="?", metavar="PATH", help="default: the recipe's source")
-    parser.add_argument("--data", metavar="PATH", help="the same as PATH")
-    parser.add_argument(
-        "--config",
-        metavar="FILE[:VARIANT]",
-        help="a recipe; with or without one, change settings with --config.KEY=VALUE",
-    )
-    add_trust(parser)
-    parser.set_defaults(overrides={})
+    add_source(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
-    overrides = dict(arguments.overrides)
-    if source := arguments.source or arguments.data:
-        overrides["data.source"] = source
-    if not (arguments.config or "data.source" in overrides):
-        raise UsageError("Give the PATH of the data, or a recipe with --config. See --help.")
+    task = open_task(arguments)
 
-    from jaxtrain import default_config, load_config
-    from jaxtrain.config.overrides import apply_overrides
-    from jaxtrain.config.tasks import create_task
+    from jaxtrain.console import quiet
+    from jaxtrain.data.throughput import describe_throughput
     from jaxtrain.results.tables import print_table, printable
     from jaxtrain.training.capabilities import ChecksData
 
-    if arguments.config:
-        config = load_config(arguments.config, overrides, trust_code=arguments.trust_code).to_dict()
-    else:
-        defaults = default_config(overrides.get("task", "classification")).to_dict()
-        config = apply_overrides(defaults, overrides)
-    task = create_task(config)
     if not isinstance(task, ChecksData):
         raise UsageError(
-            f"The task '{config['task']}' checks no data: it is no jaxtrain.ChecksData."
+            f"The task '{task.settings.task}' checks no data: it is no jaxtrain.ChecksData."
         )
-
     findings = task.check_data()
     print_table(findings.table)
     for kind, lines in (("note", findings.notes), ("problem", findings.problems)):
@@ -55,4 +35,8 @@ def run(arguments: argparse.Namespace) -> None:
             print(f"{kind}: {printable(line)}", flush=True)
     if count := len(findings.problems):
         raise UsageError(f"The data have {count:,} problem{'s' * (count > 1)}, listed above.")
+    data = task.settings.data
+    with quiet():  # opening the split would repeat the notes
+        examples = task.examples(data.train_split, training=True)
+    print(describe_throughput(examples, data))
     print("No problems.")

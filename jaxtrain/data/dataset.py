@@ -22,7 +22,7 @@ class Dataset:
     """Nothing is read until it is asked for, and nothing twice."""
 
     def __init__(self, settings: SourceSettings, *, multi_label: bool = False) -> None:
-        self.settings, self._multi_label = settings, multi_label
+        self.settings, self.multi_label = settings, multi_label
         self._heard: set[str] = set()
         self._opened: dict[str, LabelledImages] = {}
 
@@ -41,14 +41,14 @@ class Dataset:
         return {name: partial(_cut, whole, lengths, part) for part, name in enumerate(names)}
 
     def _open_source(self) -> Source:
-        return open_source(self.settings, self._multi_label)
+        return open_source(self.settings, self.multi_label)
 
     @cached_property
     def _joined(self) -> list["Dataset"]:
         places = self.settings.join
         others = [type(self)(self.settings.model_copy(update={"source": p})) for p in places]
         for other in others:
-            other._multi_label = self._multi_label
+            other.multi_label = self.multi_label
         return others
 
     def split(self, name: str, classes: Sequence[str] | None = None) -> LabelledImages:
@@ -167,9 +167,9 @@ class Dataset:
         return self._opened[name]
 
     def _with_expected_labels(self, data: LabelledImages) -> LabelledImages:
-        if self._multi_label == (data.labels.ndim == 2):
+        if self.multi_label == (data.labels.ndim == 2):
             return data
-        if self._multi_label:
+        if self.multi_label:
             return replace(data, labels=data.labels[:, None] == np.arange(len(data.classes)))
         if len(odd := np.flatnonzero(data.labels.sum(axis=1) != 1)):
             raise UsageError(

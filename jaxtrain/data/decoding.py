@@ -152,6 +152,15 @@ class Decoder:
             turns = self.exif and width != height and _lies_on_its_side(image)
             return (width, height) if turns else (height, width)
 
+    def turns(self, jpeg: bytes) -> bool:
+        """Whether decoding will turn or mirror it. Most files are spared a look at their header."""
+        return self.exif and b"\xff\xe1" in jpeg and self.orientation(jpeg) != 1
+
+    def orientation(self, stored: str | bytes) -> object:
+        """The EXIF value that decoding under `exif` applies. 1 is upright."""
+        with self.open(stored) as image:
+            return 1 if image.format == "TIFF" else _orientation(image)  # Pillow turns a TIFF
+
     def open(self, stored: str | bytes) -> ImageFile.ImageFile:
         """The file with only its header read. The caller closes it."""
         if Image.MAX_IMAGE_PIXELS and self.max_pixels > 2 * Image.MAX_IMAGE_PIXELS:

@@ -13,6 +13,10 @@ Evaluation leaves such rows out. Every host still loads as many, so they stay in
 """
 
 
+class DecodedExamples:
+    """Marks our own examples whose loading is mostly decoding. They get workers unasked."""
+
+
 class Examples(Protocol):
     """Examples with random access. Worker processes get a pickled copy.
 

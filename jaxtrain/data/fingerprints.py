@@ -14,7 +14,9 @@ from typing import Any, Protocol, Self, runtime_checkable
 
 import numpy as np
 
-from jaxtrain.data.images import Images
+from jaxtrain.data.images import Images, Subset
+from jaxtrain.data.joining import Concatenated
+from jaxtrain.data.pack_format import PackedImages
 from jaxtrain.data.text import clean
 
 _BUDGET = 2**29
@@ -89,20 +91,38 @@ def fingerprint(images: Images, labels: np.ndarray | None = None) -> Fingerprint
     names = np.fromiter(hashes, np.uint64, count)
 
     # The lowest names, so that two splits read the same of the images that they share.
-    first = images[0]
-    cost = 3 * _CHUNK if isinstance(first, str) else sum(map(len, _parts(first)))
+    first, (origin, _) = images[0], _origin(images, 0)
+    is_file = isinstance(first, str) or isinstance(origin, PackedImages)
+    whole = [first] if isinstance(first, bytes) else _parts(first)
+    cost = 3 * _CHUNK if is_file else sum(map(len, whole))
     chosen = np.sort(np.argsort(names, kind="stable")[: _BUDGET // max(cost, _LEAST_COST) + 1])
 
     def read(indices: np.ndarray) -> list[int]:
-        return [_hash(*_parts(images[index])) for index in indices.tolist()]
+        return [content_hash(images, index) for index in indices.tolist()]
 
     contents = np.zeros(count, np.uint64)
     # Threads hide the latency of a network's file system. Other sources may not be safe in them.
     with ThreadPoolExecutor(_THREADS if isinstance(first, str) else 1) as pool:
         blocks = pool.map(read, np.array_split(chosen, _THREADS))
         contents[chosen] = np.array([value for block in blocks for value in block], np.uint64)
+    # Smaller copies are the same images to a score, but other data to a run that resumes.
+    names ^= np.uint64(getattr(origin, "short_side", None) or 0)
     name = images.name(0)
     return Fingerprints(names, contents, name.rpartition("#" if "#" in name else "/")[0])
+
+
+def content_hash(images: Images, index: int) -> int:
+    """The same for a file, for its bytes, and for its copy of any size in a pack."""
+    images, index = _origin(images, index)
+    if isinstance(images, PackedImages):
+        return int(images.columns["contents"][index])
+    return _hash(*_parts(images[index]))
+
+
+def _origin(images: Images, index: int) -> tuple[Images, int]:
+    while isinstance(images, Subset | Concatenated):
+        images, index = images.locate(index)
+    return images, index
 
 
 def _own_name(name: str) -> bytes:
@@ -119,19 +139,23 @@ def _parts(stored: Any) -> list[bytes]:
         return _file_parts(stored)
     if isinstance(stored, Mapping):
         return [part for name in sorted(stored) for part in _parts(stored[name])]
-    return [stored if isinstance(stored, bytes) else np.asarray(stored).tobytes()]
+    if isinstance(stored, bytes):
+        return [b"%d" % len(stored), *(stored[at : at + size] for at, size in _spans(len(stored)))]
+    return [np.asarray(stored).tobytes()]
+
+
+def _spans(size: int) -> list[tuple[int, int]]:
+    """The offsets and lengths of a file's start, middle and end."""
+    if size <= 3 * _CHUNK:
+        return [(0, size)]
+    return [(start, _CHUNK) for start in (0, (size - _CHUNK) // 2, size - _CHUNK)]
 
 
 def _file_parts(path: str) -> list[bytes]:
-    """Its size, start, middle and end."""
     try:
         with open(path, "rb", buffering=0, opener=_without_waiting) as file:
             size = os.fstat(file.fileno()).st_size
-            if size <= 3 * _CHUNK:
-                parts = [os.pread(file.fileno(), size, 0)]
-            else:
-                starts = 0, (size - _CHUNK) // 2, size - _CHUNK
-                parts = [os.pread(file.fileno(), _CHUNK, start) for start in starts]
+            parts = [os.pread(file.fileno(), length, at) for at, length in _spans(size)]
     except OSError:  # which the decoder reports
         size, parts = 0, []
     # Files that are empty or missing are no copies of each other.

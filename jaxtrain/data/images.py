@@ -80,6 +80,9 @@ class Subset:
     def name(self, index: int) -> str:
         return self.images.name(int(self.indices[index]))
 
+    def locate(self, index: int) -> tuple[Images, int]:
+        return self.images, int(self.indices[index])
+
 
 class Scan:
     """Lists folders in natural order, follows links, and remembers what it passes over."""

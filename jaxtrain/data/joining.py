@@ -23,14 +23,14 @@ class Concatenated:
         return self._starts[-1]
 
     def __getitem__(self, index: int) -> Stored:
-        part, position = self._find(index)
+        part, position = self.locate(index)
         return part[position]
 
     def name(self, index: int) -> str:
-        part, position = self._find(index)
+        part, position = self.locate(index)
         return part.name(position)
 
-    def _find(self, index: int) -> tuple[Images, int]:
+    def locate(self, index: int) -> tuple[Images, int]:
         number = bisect_right(self._starts, index) - 1
         return self._parts[number], index - self._starts[number]
 

@@ -4,39 +4,45 @@ import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from PIL import Image
 
 from jaxtrain.console import log
 from jaxtrain.data.decoding import BrokenImageError, Decoder, Shrink
-from jaxtrain.data.examples import BROKEN, Example
+from jaxtrain.data.examples import BROKEN, DecodedExamples, Example
+from jaxtrain.data.fast_images import ArrayDecoder, ArrayImage
 from jaxtrain.data.fingerprints import Fingerprints, fingerprint
 from jaxtrain.data.images import Images, Subset
+from jaxtrain.data.joining import ORIGIN
 from jaxtrain.errors import UsageError
 
 _MOST_STAND_INS = 200
 _lock = threading.Lock()  # not an attribute, because workers get a pickled copy of the examples
 
+_Decoded = Image.Image | ArrayImage
+
 
 @dataclass
-class ImageExamples:
+class ImageExamples(DecodedExamples):
     """`image`, as (size, size, channels) uint8, and `label` if there are labels."""
 
     images: Images
     labels: np.ndarray | None
-    decode: Decoder
-    transform: Callable[[Image.Image, np.random.Generator], Image.Image]
+    decode: Decoder | ArrayDecoder
+    transform: Callable[[Any, np.random.Generator], Any]
     training: bool = False
     skip_broken: bool = False
     cache_bytes: int = 0
     """The room that is left for decoded images."""
     groups: np.ndarray | None = None
     """A name for each image. Images that share one are not independent."""
+    origins: np.ndarray | None = None
+    """In joined data, where each is from. An example then says so."""
     shrink: Callable[..., int] | None = None
     """With `rng`, a `Shrink` that suits the transform. It excludes the cache."""
-    _cache: dict[int, Image.Image] = field(default_factory=dict)
+    _cache: dict[int, _Decoded] = field(default_factory=dict)
     _broken: set[int] = field(default_factory=set)
 
     def __len__(self) -> int:
@@ -56,21 +62,23 @@ class ImageExamples:
             images=Subset(self.images, indices),
             labels=None if self.labels is None else self.labels[indices],
             groups=None if self.groups is None else self.groups[indices],
+            origins=None if self.origins is None else self.origins[indices],
             _cache={},
             _broken=set(),
         )
 
     def load(self, index: int, rng: np.random.Generator) -> Example:
         image = self._read(index, self.shrink and partial(self.shrink, rng=rng))
-        broken = image is None
+        broken, origin = image is None, () if self.origins is None else self.origins[index]
         if image is None:
             index, image = self._stand_in(index, rng)
         example = {"image": np.atleast_3d(np.asarray(self.transform(image, rng)))}
+        example |= zip(ORIGIN, origin, strict=False)
         if self.labels is not None:
             example["label"] = self.labels[index]
         return example | {BROKEN: np.array(broken)} if self.skip_broken else example
 
-    def _stand_in(self, index: int, rng: np.random.Generator) -> tuple[int, Image.Image]:
+    def _stand_in(self, index: int, rng: np.random.Generator) -> tuple[int, _Decoded]:
         """Training draws another example from `rng`, and so the same one on any host or thread."""
         if not self.training:
             return index, self.decode(np.zeros((1, 1), np.uint8), "")
@@ -82,7 +90,7 @@ class ImageExamples:
             "in its place. See `jaxtrain check-data`."
         )
 
-    def _read(self, index: int, shrink: Shrink | None = None) -> Image.Image | None:
+    def _read(self, index: int, shrink: Shrink | None = None) -> _Decoded | None:
         if index in self._cache:
             return self._cache[index]
         try:
@@ -95,7 +103,12 @@ class ImageExamples:
                     self._broken.add(index)
                     log.warning(f"{error.problem} Skipped: {len(self._broken):,} so far.")
             return None
-        size = image.width * image.height * (1 if image.mode == "L" else 4)  # as Pillow keeps it
+        if not self.cache_bytes:
+            return image
+        if isinstance(image, ArrayImage):
+            size = image.pixels.nbytes
+        else:
+            size = image.width * image.height * (1 if image.mode == "L" else 4)
         with _lock:
             if size <= self.cache_bytes and index not in self._cache:
                 self._cache[index] = image

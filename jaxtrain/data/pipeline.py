@@ -12,6 +12,7 @@ import grain
 import numpy as np
 
 from jaxtrain.data.examples import BROKEN, Example, Examples
+from jaxtrain.data.loaders import FEW_THREADS
 from jaxtrain.data.workers import follow_parent
 from jaxtrain.settings import DataSettings
 
@@ -77,11 +78,7 @@ def train_batches(
             ]
         )
 
-    batches = _read(grain.MapDataset.range(steps.start, steps.stop).map(load), settings)
-    if settings.workers:
-        options = grain.MultiprocessingOptions(settings.workers, per_worker_buffer_size=1)
-        batches = batches.mp_prefetch(options, worker_init_fn=follow_parent)
-    return batches
+    return _read(grain.MapDataset.range(steps.start, steps.stop).map(load), settings)
 
 
 def eval_batches(
@@ -111,4 +108,9 @@ def _stack(examples: Sequence[Example]) -> Example:
 
 def _read(batches: grain.MapDataset[Example], settings: DataSettings) -> grain.IterDataset[Example]:
     # grain's default buffer is 500 elements, which here are whole batches.
-    return batches.to_iter_dataset(grain.ReadOptions(settings.threads, settings.threads))
+    threads = settings.threads or FEW_THREADS
+    read = batches.to_iter_dataset(grain.ReadOptions(threads, threads))
+    if not settings.workers:
+        return read
+    options = grain.MultiprocessingOptions(settings.workers, per_worker_buffer_size=1)
+    return read.mp_prefetch(options, worker_init_fn=follow_parent)

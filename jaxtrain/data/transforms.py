@@ -66,12 +66,16 @@ class TrainTransform:
                 image = enhancers[index](image).enhance(factor)
         return image
 
-    def spare_resolution(self, size: tuple[int, int], rng: np.random.Generator) -> int:
-        """How many times the crop that `rng` will give exceeds the output. `rng` does not move."""
+    def spare_resolution(
+        self, size: tuple[int, int], rng: np.random.Generator, gap: int = 1
+    ) -> int:
+        """How many times the next crop of `rng` exceeds `gap` outputs. `rng` does not move."""
+        if self.crop == "padded" or min(size) < 2 * gap * self.size:
+            return 1
         state = rng.bit_generator.state
         left, top, right, bottom = self._box(size, rng)
         rng.bit_generator.state = state
-        return 1 if self.crop == "padded" else min(right - left, bottom - top) // self.size
+        return min(right - left, bottom - top) // (gap * self.size)
 
     def _crop(self, image: Image.Image, rng: np.random.Generator) -> Image.Image:
         size = self.size

@@ -4,8 +4,12 @@ import multiprocessing
 import os
 import signal
 import threading
+from contextvars import ContextVar
 
 from jaxtrain.backends.cuda.driver import keep_to_cpu
+
+may_start_workers = ContextVar("may_start_workers", default=False)
+"""Set by our own commands. A worker runs the main script again, which a user's may not expect."""
 
 
 def follow_parent(index: int, count: int) -> None:

@@ -15,6 +15,7 @@ from jaxtrain.backends.cuda.kernels import OLDEST, capability
 from jaxtrain.backends.cuda.targets import Target
 from jaxtrain.cluster import job
 from jaxtrain.console import log
+from jaxtrain.data.loaders import describe
 from jaxtrain.errors import abridge
 from jaxtrain.files import replacing
 from jaxtrain.runs.folder import RunFolder
@@ -49,6 +50,7 @@ def announce(plan: Plan, folder: RunFolder, target: Target | None = None) -> Non
         f"state a device; {plan.flops / 1e9:,.5g} GFLOP an update",
         "data": f"{sizes['train']:,} examples to train on, {sizes.get('val', 0):,} to validate on"
         + (f", {sizes['test']:,} to test on" if "test" in sizes else ""),
+        "loading": describe(plan.loading),
         "length": f"{length.steps:,} step{'s' * (length.steps > 1)} of {settings.batch_size} "
         f"examples, {length.steps_per_epoch:,} an epoch",
     }
@@ -73,7 +75,7 @@ def dry_run(
             driver.check_cpu_is_meant()
         plan = Plan(task, callbacks, target, history)
         if not target:  # which has other workers, and may take larger batches than fit here
-            check_shared(plan.batch, settings)
+            check_shared(plan.shared_bytes)
             with plan.batches(range(1)) as batches:
                 next(batches)
         if settings.init_from or task.checkpoint_layout.extra_sources():

@@ -69,7 +69,7 @@ def run(
             state = initial_state(plan.program)
             record = Record(0, plan.length.steps_per_epoch, settings.to_json(), task.describe())
 
-        memory.check_shared(plan.batch, settings)
+        memory.check_shared(plan.shared_bytes)
         if job.is_primary():
             check_space(folder, state)
             on_begin()

@@ -40,6 +40,8 @@ class System:
     """Modules like those of `jaxtrain.commands`, by the name of the command."""
     files: Sequence[str] = ()
     """Regular expressions for the files that it writes into the subfolders of a run."""
+    data_task: str | None = None
+    """A function from a path to the name of its task, if data there can only be meant for that."""
     refuse_model: str | None = None
     """A function that raises `UsageError` for a model that only the original has."""
 

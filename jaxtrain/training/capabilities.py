@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol, runtime_checkable
 
 from jaxtrain.data.examples import Examples
+from jaxtrain.data.packing import Part
 from jaxtrain.interop.layout import Snapshot
 from jaxtrain.results.tables import Row
 from jaxtrain.training.task import Arrays, HostArrays, Runner
@@ -79,6 +80,13 @@ class ChecksData(abc.ABC):
     def splits(self) -> Collection[str]:
         """The source's own. If it has just one, `--data` takes it whole and holds nothing out."""
         return ()
+
+
+class Packs(abc.ABC):
+    """For `jaxtrain pack`. Only built-in tasks can read a pack."""
+
+    @abc.abstractmethod
+    def parts_to_pack(self) -> Mapping[str, Part]: ...
 
 
 class FileConventions:

@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxtrain.backends import compiler
 from jaxtrain.cluster import job, preemption
-from jaxtrain.data.examples import BROKEN, Examples
+from jaxtrain.data.examples import BROKEN, DecodedExamples, Examples
 from jaxtrain.data.pipeline import eval_batches
 from jaxtrain.errors import UsageError
 from jaxtrain.layers.faults import collecting_faults, raise_faults, without_faults
@@ -108,9 +108,16 @@ class Evaluator:
         return -(-size // self._partitioner.size) * self._partitioner.size
 
     def _batches(self, examples: Examples, indices: Sequence[int], size: int) -> Any:
-        data, share = self.task.settings.data, self._partitioner.share
+        partitioner, data, batch_bytes = self._partitioner, self.task.settings.data, 0
+        if isinstance(examples, DecodedExamples):
+            example = examples.load(indices[0], np.random.default_rng(0))
+            batch_bytes = partitioner.share_bytes(partitioner.abstract_batch(example, size))
+        share = partitioner.share
+        data = partitioner.host.for_evaluation(
+            data, examples, len(indices) // share.count, batch_bytes
+        )
         batches = eval_batches(examples, data, indices=indices, batch_size=size, share=share)
-        return self._partitioner.prefetch(batches, data.prefetch)
+        return partitioner.prefetch(batches, data.prefetch)
 
 
 def counted(outputs: HostArrays, total: int) -> dict[str, int]:

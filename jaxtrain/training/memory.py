@@ -2,19 +2,12 @@
 
 import math
 import os
-import shutil
-import socket
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
-from typing import Any
 
-from jaxtrain.cluster import job
+from jaxtrain.data.loaders import SHARED_MEMORY, free_shared
 from jaxtrain.errors import UsageError, headline, is_out_of_memory
 from jaxtrain.settings import Settings
-
-_SHARED = Path("/dev/shm")
-_BATCHES_A_WORKER = 4  # in the making, and in the queues on both sides
 
 
 def usable_share() -> float:
@@ -44,31 +37,24 @@ def explained(settings: Settings, devices: int) -> Iterator[None]:
                 f"program uses it; JAX takes {usable_share():.0%} of it, and "
                 "XLA_PYTHON_CLIENT_MEM_FRACTION=0.95 gives it more."
             ) from error
-        if "NCCL" in str(error) and not isinstance(error, UsageError) and _free_shared() < 2**28:
+        if "NCCL" in str(error) and not isinstance(error, UsageError) and free_shared() < 2**28:
             raise UsageError(
-                f"The GPUs cannot communicate ({headline(error)}), probably because {_SHARED} has "
-                f"only {_free_shared() / 2**20:,.0f} MiB free. {_enlarge(2**30)}."
+                f"The GPUs cannot communicate ({headline(error)}), probably because "
+                f"{SHARED_MEMORY} has only {free_shared() / 2**20:,.0f} MiB free. "
+                f"{_enlarge(2**30)}."
             ) from error
         raise
 
 
-def check_shared(batch: Mapping[str, Any], settings: Settings) -> None:
+def check_shared(needed: int) -> None:
     """Workers hand their batches over in /dev/shm. One that finds it full dies of SIGBUS."""
-    data, hosts = settings.data, job.hostnames()
-    share = hosts.count(socket.gethostname()) / len(hosts)
-    size = share * sum(math.prod(a.shape) * a.dtype.itemsize for a in batch.values())
-    needed = size * (_BATCHES_A_WORKER * data.workers + data.prefetch + 3)
-    if data.workers and needed > _free_shared():
+    if needed > free_shared():
         raise UsageError(
-            f"The data workers need {needed / 2**20:,.0f} MiB in {_SHARED}, which has "
-            f"{_free_shared() / 2**20:,.0f} MiB free. {_enlarge(needed)}, or load in threads: set "
+            f"The data workers need {needed / 2**20:,.0f} MiB in {SHARED_MEMORY}, which has "
+            f"{free_shared() / 2**20:,.0f} MiB free. {_enlarge(needed)}, or load in threads: set "
             "'data.workers' to 0 and raise 'data.threads'."
         )
 
 
 def _enlarge(needed: float) -> str:
     return f"Enlarge it, in Docker with --shm-size={math.ceil(needed / 2**30) + 1}g or --ipc=host"
-
-
-def _free_shared() -> float:
-    return shutil.disk_usage(_SHARED).free if _SHARED.exists() else math.inf

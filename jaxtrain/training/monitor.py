@@ -14,6 +14,7 @@ from jaxtrain.training.evaluation import IN_FLIGHT
 from jaxtrain.training.hardware import peak_flops, peak_memory
 from jaxtrain.training.outputs import Reporter
 from jaxtrain.training.plan import Plan
+from jaxtrain.training.starvation import Starvation
 from jaxtrain.training.step import StepReport
 from jaxtrain.training.task import Arrays
 
@@ -28,11 +29,13 @@ class Monitor:
         self._pending: deque[tuple[int, StepReport, bool]] = deque()
         # Since the last row: when that was, the steps finished and the time spent awaiting data.
         self._since, self._steps, self._waited = time.perf_counter(), 0, 0.0
+        self._starvation = Starvation(plan.loading, plan.program.model.partitioner.host)
 
     def next_batch(self, batches: Iterator[Arrays]) -> Arrays:
         start = time.perf_counter()
         batch = next(batches)
-        self._waited += time.perf_counter() - start
+        self._waited += (waited := time.perf_counter() - start)
+        self._starvation.observe(start, waited)
         return batch
 
     def follow(self, step: int, report: StepReport, *, log: bool) -> None:
@@ -49,6 +52,7 @@ class Monitor:
         start = time.perf_counter()
         yield
         self._since += time.perf_counter() - start
+        self._starvation.skip()
 
     def _oldest_is_ready(self) -> bool:
         return bool(self._pending) and self._pending[0][1].diverged.is_ready()  # type: ignore[attr-defined]

@@ -71,6 +71,9 @@ class Plan:
         self.program = Program(ShardedModel(task, partitioner), self.length)
         example = self.train.load(0, np.random.default_rng(0))
         self.batch = partitioner.abstract_batch(example, settings.batch_size)
+        batch_bytes = partitioner.share_bytes(self.batch)
+        self.loading = partitioner.host.for_training(settings.data, self.train, batch_bytes)
+        self.shared_bytes = partitioner.host.shared_bytes(self.loading, batch_bytes)
         self.traced_step = self.program.trace(self.batch)
         self.flops = count_flops(self.traced_step.jaxpr.jaxpr)
         self.validator = Validator(
@@ -83,7 +86,7 @@ class Plan:
         settings, partitioner = self.settings, self.program.model.partitioner
         source = train_batches(
             self.train,
-            settings.data,
+            self.loading,
             batch_size=settings.batch_size,
             seed=settings.seed,
             steps=steps,

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
 from typing import Any, TypeVar
 
@@ -14,6 +14,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, Sharding
 from jaxtrain.backends.cuda.targets import Target
 from jaxtrain.cluster import job
 from jaxtrain.data.examples import Example
+from jaxtrain.data.loaders import Host
 from jaxtrain.data.pipeline import Share
 from jaxtrain.errors import UsageError, abridge
 from jaxtrain.training.task import Arrays
@@ -27,8 +28,11 @@ _SMALLEST_SHARDED = 1024
 class Partitioner:
     """A mesh (replica, fsdp). Batches are divided over both axes, and the state over `fsdp`."""
 
-    def __init__(self, devices: list[jax.Device], fsdp: int = 1) -> None:
-        """`devices` are in the order of the mesh, with those of a process next to each other."""
+    def __init__(self, devices: list[jax.Device], fsdp: int = 1, neighbours: int = 1) -> None:
+        """`devices` are in the order of the mesh, with those of a process next to each other.
+
+        `neighbours` is the number of the job's processes on this machine.
+        """
         grid = np.array(devices).reshape(-1, fsdp)
         self.mesh = Mesh(grid, ("replica", "fsdp"), axis_types=(AxisType.Auto,) * 2)
         self.replicated = NamedSharding(self.mesh, PartitionSpec())
@@ -37,18 +41,21 @@ class Partitioner:
         self.share = Share(processes.index(jax.process_index()), len(processes))
         self.device = next(d for d in devices if d.process_index == jax.process_index())
         """The first of this process."""
+        accelerators = 0 if self.device.platform == "cpu" else len(devices) // len(processes)
+        self.host = Host(accelerators, neighbours)
 
     @classmethod
     def create(
         cls, sharding: str, fsdp_devices: int | None = None, target: Target | None = None
     ) -> "Partitioner":
         """Over all devices. FSDP's traffic is heavy, so by default it stays inside each host."""
-        hosts = target.hosts() if target else group_by_host(jax.devices(), job.hostnames())
+        names = job.hostnames()
+        hosts = target.hosts() if target else group_by_host(jax.devices(), names)
         devices = [device for host in hosts for device in host]
         fsdp = 1 if sharding == "data" else fsdp_devices or math.gcd(*map(len, hosts))
         if len(devices) % fsdp:
             raise UsageError(f"'fsdp_devices' ({fsdp}) does not divide the {len(devices)} devices.")
-        return cls(devices, fsdp)
+        return cls(devices, fsdp, names.count(names[jax.process_index()]))
 
     @property
     def size(self) -> int:
@@ -97,6 +104,10 @@ class Partitioner:
             )
             for name, a in arrays.items()
         }
+
+    def share_bytes(self, batch: Mapping[str, jax.ShapeDtypeStruct]) -> int:
+        """The size of this process's share of a global batch."""
+        return sum(a.size * a.dtype.itemsize for a in batch.values()) // self.share.count
 
     def put(self, batch: Example) -> Arrays:
         """A global batch, from this process's share of it."""

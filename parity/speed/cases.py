@@ -2,8 +2,6 @@
 
 from typing import Any
 
-INPUT_PIPELINE = "input_pipeline"
-
 _PLAIN = {"schedule": "constant", "warmup_fraction": 0.0, "no_decay": (), "decay_vectors": True}
 _ADAMW = _PLAIN | {"name": "adamw", "lr": 1e-4, "beta2": 0.999, "weight_decay": 0.01}
 _SGD = _PLAIN | {"name": "sgd", "lr": 0.01, "momentum": 0.9, "weight_decay": 1e-4}
@@ -49,7 +47,14 @@ UPDATES: dict[str, dict[str, Any]] = {
 }
 """The config of each case that times whole updates. All clip the gradient's norm at 1."""
 
-CASES = [*UPDATES, INPUT_PIPELINE]
+PIPELINES: dict[str, tuple[int, int | None]] = {
+    "input_pipeline": (128, None),
+    "packed_pipeline": (128, 160),
+    "packed_pipeline_224": (224, 256),
+}
+"""The side of each case's crops, and the short side of its pack. timm always reads the folder."""
+
+CASES = [*UPDATES, *PIPELINES]
 ONLY_BY_NAME = ("topomoe_small_3s",)
 """Too slow on a CPU to run unasked."""
 
@@ -63,5 +68,5 @@ TRANSFORM: dict[str, Any] = {
     "color_jitter": 0.4,
     "interpolation": "bicubic",
 }
-"""ImageNet's usual training transform, for the input pipeline."""
-SIDE, BATCH_SIZE, FILES = 128, 64, 2048
+"""ImageNet's usual training transform, for the pipelines."""
+BATCH_SIZE, FILES = 64, 2048

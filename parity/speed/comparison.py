@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxtrain.console import log
-from parity.speed.cases import INPUT_PIPELINE
+from parity.speed.cases import PIPELINES
 from parity.speed.sides import Side
 
 _UPDATE: dict[str, tuple[str, dict[str, Any]]] = {
@@ -24,7 +24,7 @@ _LOADING: dict[str, tuple[str, dict[str, Any]]] = {
 
 def compare(case: str, rounds: int, *, profile: bool, torch_compile: bool) -> dict[str, Any]:
     """`speedup` and `memory_ratio` are against the fastest of PyTorch's sides."""
-    kinds = _LOADING if case == INPUT_PIPELINE else _UPDATE
+    kinds = _LOADING if case in PIPELINES else _UPDATE
     left_out = [] if torch_compile else ["compiled"]
     left_out += [] if case.startswith(("topomoe", "swinir")) else ["sdpa"]
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
@@ -40,7 +40,7 @@ def compare(case: str, rounds: int, *, profile: bool, torch_compile: bool) -> di
                 side.take_turn()
         summaries = {name: side.summary() for name, side in sides.items()}
         details = sides["jaxtrain"].ask("conditions")  # last, since it takes memory
-        if profile and case != INPUT_PIPELINE:
+        if profile and case not in PIPELINES:
             details["costliest"] = sides["jaxtrain"].ask("costliest")
 
     ours = summaries["jaxtrain"]

@@ -1,4 +1,4 @@
-"""An epoch of training batches from a folder of JPEGs, through the trainer's pipeline."""
+"""An epoch of training batches from a folder of JPEGs or its pack, with default settings."""
 
 import itertools
 import math
@@ -11,28 +11,42 @@ import numpy as np
 from PIL import Image
 from sklearn.datasets import load_sample_images
 
+from jaxtrain import commands
 from jaxtrain.config.tasks import create_task
+from jaxtrain.data.loaders import Host, describe
+from jaxtrain.data.workers import may_start_workers
 from jaxtrain.training.plan import Plan
-from parity.speed.cases import BATCH_SIZE, FILES, SIDE, TRANSFORM
-
-_MADE_AHEAD = 16  # more batches than all the queues hold
+from parity.speed.cases import BATCH_SIZE, FILES, PIPELINES, TRANSFORM
 
 
 class JaxLoading:
     images = FILES
 
     def __init__(self, case: str, folder: Path) -> None:
-        _write_photographs(folder / "train")
-        data: dict[str, object] = {"source": str(folder), "val_split": None, "threads": 1}
-        data |= {"workers": len(os.sched_getaffinity(0)), "reduced_decoding": True}
-        config = {"task": "classification", "batch_size": BATCH_SIZE, "data": data | TRANSFORM}
-        plan = Plan(create_task(config | {"model": {"name": "resnet18", "img_size": SIDE}}))
+        (side, short_side), source = PIPELINES[case], folder / "train"
+        _write_photographs(source)
+        if short_side:
+            flags = [f"--output={folder / 'pack'}", f"--short_side={short_side}"]
+            commands.main(["pack", str(source), *flags])
+            source = folder / "pack"
+        data = {"source": str(source), "val_split": None} | TRANSFORM
+        config = {"task": "classification", "batch_size": BATCH_SIZE, "data": data}
+        may_start_workers.set(True)
+        plan = Plan(create_task(config | {"model": {"name": "resnet18", "img_size": side}}))
+        # No model needs the cores here, so the loaders are those of a run on a GPU.
+        batch_bytes = plan.program.model.partitioner.share_bytes(plan.batch)
+        plan.loading = Host(accelerators=1).for_training(
+            plan.settings.data, plan.train, batch_bytes
+        )
+        self._loading = plan.loading
+        lanes = max(plan.loading.workers or 0, 1) * (plan.loading.threads or 1)
+        self._made_ahead = 4 * lanes + 8  # more batches than all the queues hold
         self._open = ExitStack()
         self._batches = self._open.enter_context(plan.batches(range(10**6)))
 
     def get_ready(self) -> None:
         """What the workers made while the other side ran must not count."""
-        self._take(_MADE_AHEAD)
+        self._take(self._made_ahead)
 
     def __call__(self) -> float:
         self._take(FILES // BATCH_SIZE)
@@ -49,7 +63,10 @@ class JaxLoading:
         return 0
 
     def conditions(self) -> dict[str, str]:
-        return {"device": f"{len(os.sched_getaffinity(0))} cores"}
+        return {
+            "device": f"{len(os.sched_getaffinity(0))} cores",
+            "loading": describe(self._loading),
+        }
 
 
 def _write_photographs(folder: Path) -> None:

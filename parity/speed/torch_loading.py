@@ -9,7 +9,7 @@ from pathlib import Path
 import timm.data
 import torch
 
-from parity.speed.cases import BATCH_SIZE, FILES, SIDE, TRANSFORM
+from parity.speed.cases import BATCH_SIZE, FILES, PIPELINES, TRANSFORM
 
 
 class TorchLoading:
@@ -19,9 +19,10 @@ class TorchLoading:
 
     def __init__(self, case: str, folder: Path) -> None:
         multiprocessing.set_start_method("fork", force=True)  # Linux's default, which we left
+        side, _ = PIPELINES[case]
         prefetching = timm.data.create_loader(
             timm.data.ImageDataset(str(folder / "train")),
-            (3, SIDE, SIDE),
+            (3, side, side),
             BATCH_SIZE,
             is_training=True,
             num_workers=len(os.sched_getaffinity(0)),

@@ -2,18 +2,22 @@
 
 import random
 
+import jax
 import numpy as np
 import pytest
 from PIL import Image
 from scipy.stats import ks_2samp
 from sklearn.datasets import load_sample_images
 
-from jaxtrain.data.transforms import EvalTransform, TrainTransform
+from jaxtrain.config.tasks import create_task
+from jaxtrain.data.images import PixelArray
+from jaxtrain.data.transforms import EvalTransform
 
 torch = pytest.importorskip("torch")
 timm = pytest.importorskip("timm")
 
 PHOTOS = [Image.fromarray(pixels) for pixels in load_sample_images().images]
+DRAWS, MODEL = 2000, {"name": "resnet18", "img_size": 8}
 SIZES = [(640, 427), (333, 427), (501, 375), (97, 211), (255, 257), (31, 17), (639, 101)]
 
 
@@ -33,9 +37,9 @@ def test_evaluation_is_equal_pixel_for_pixel(size, crop_pct, crop_mode, interpol
         np.testing.assert_array_equal(ours(image, None), reference(image))
 
 
-def statistics(transform, image, count=2000):
+def statistics(images):
     """Of each draw: the colour and contrast, and the slopes that show a crop and a flip."""
-    x = np.stack([transform(image) for _ in range(count)]).astype(float)
+    x = np.asarray(images, float)
     slopes = x[:, :, -1] - x[:, :, 0], x[:, -1] - x[:, 0]
     return np.hstack([x.mean((1, 2)), x.std((1, 2)), *(slope.mean(1) for slope in slopes)])
 
@@ -51,17 +55,22 @@ def ramps(width, height):
     [(ramps(61, 47), 0), (ramps(201, 23), 0), (PHOTOS[0].resize((81, 53)), 0.4)],
     ids=["boxes", "a strip that few boxes fit", "jitter"],
 )
-def test_training_is_equal_in_distribution(image, jitter):
+@pytest.mark.parametrize("transforms", ["fast", "pillow"])
+def test_training_is_equal_in_distribution(image, jitter, transforms):
     random.seed(0)
     torch.manual_seed(0)
     rng = np.random.default_rng(0)
     options = {"scale": (0.08, 1), "ratio": (3 / 4, 4 / 3), "hflip": 0.5, "color_jitter": jitter}
     reference = theirs(8, is_training=True, interpolation="bicubic", **options)
-    expected = statistics(reference, image)
+    expected = statistics([reference(image) for _ in range(DRAWS)])
 
     def agreement(**changes):
-        ours = TrainTransform(8, resample=Image.Resampling.BICUBIC, **options | changes)
-        return ks_2samp(statistics(lambda x: ours(x, rng), image), expected).pvalue.min()
+        data = options | changes | {"transforms": transforms}
+        task = create_task({"task": "classification", "data": data, "model": MODEL})
+        examples = task.present(PixelArray(np.asarray(image)[None], ""), training=True)
+        batch = {"image": np.stack([examples.load(0, rng)["image"] for _ in range(DRAWS)])}
+        ours = jax.jit(lambda batch: task.prepare(None, batch, jax.random.key(0), 0))(batch)
+        return ks_2samp(statistics(ours["image"]), expected).pvalue.min()
 
     assert agreement() > 1e-3
     # The comparison is sharp enough to notice a wrong option.

@@ -13,17 +13,20 @@ from jaxtrain.data.sources import (
     huggingface,
     idx,
     npz,
+    pack,
     plugin,
     table,
     tfds,
     tiny_imagenet,
+    webdataset,
 )
 from jaxtrain.errors import UsageError
 from jaxtrain.plugins import is_plugin
 
+_KINDS = pack, idx, cifar, celeba, chest_xray, tiny_imagenet, npz, tfds, huggingface, webdataset
 _ADVICE = {
     (".xls", ".xlsx", ".ods", ".numbers"): "Save the sheet as CSV, and give that.",
-    (".zip", ".tar", ".gz", ".tgz", ".7z", ".rar"): "Unpack it, and give the folder.",
+    (".zip", ".gz", ".tgz", ".7z", ".rar"): "Unpack it, and give the folder.",
 }
 
 
@@ -42,7 +45,7 @@ def open_source(settings: SourceSettings, multi_label: bool = False) -> Source:
             f"'data.source' is '{name}', which is not a folder or a file. Give the path of your "
             "data, tfds/NAME, hfds/OWNER/NAME, module:function or digits."
         )
-    for kind in (idx, cifar, celeba, chest_xray, tiny_imagenet, npz, tfds, huggingface):
+    for kind in _KINDS:
         if source := kind.detect(path, settings):
             return source
     if path.is_dir():

@@ -50,7 +50,7 @@ class _RowError(Exception):
 
 class LabelTable:
     def __init__(self, path: Path, settings: SourceSettings, multi_label: bool) -> None:
-        self.path, self._settings, self._multi_label = path, settings, multi_label
+        self.path, self._settings, self.multi_label = path, settings, multi_label
         self._files = FileLookup(Path(settings.image_folder or path.parent))
         self._named_split = family_in(path.stem) or WHOLE
 
@@ -180,7 +180,7 @@ class LabelTable:
             if odd := [i for i in columns.labels if cells[i].lower() not in FLAGS]:
                 raise _RowError(f"'{header[odd[0]]}' is '{cells[odd[0]]}'. Write 0 or 1.")
             labels = [header[i] for i in columns.labels if FLAGS[cells[i].lower()]]
-        elif self._multi_label:
+        elif self.multi_label:
             labels = self._divide(cells[columns.labels[0]] and cell(columns.labels[0]))
         else:
             labels = [cell(columns.labels[0])]
@@ -202,8 +202,8 @@ class LabelTable:
         """A multi-label table may give an image a row for each of its labels."""
         if first is row:
             return
-        if not self._multi_label or (first.split, first.group) != (row.split, row.group):
-            several = set(first.labels) != set(row.labels) and not self._multi_label
+        if not self.multi_label or (first.split, first.group) != (row.split, row.group):
+            several = set(first.labels) != set(row.labels) and not self.multi_label
             raise _RowError(
                 f"'{row.path}' is in line {first.line} too. Remove one of the rows"
                 + (", or set --config.task=multilabel." if several else ".")
@@ -243,11 +243,11 @@ class LabelTable:
             if _NO_VALUE.fullmatch(name):
                 remedy = "Fill it in, or list the classes in 'data.classes'."
                 yield line, f"'{name}' is what a program writes for a missing value. {remedy}"
-            if self._multi_label and not self._separator:
+            if self.multi_label and not self._separator:
                 if " " in name and any(word in lines for word in name.split()):
                     remedy = "Set 'data.label_separator' to 'space', or to ';' if it is one."
                     yield line, f"'{name}' may be several labels. {remedy}"
-            elif not self._multi_label:
+            elif not self.multi_label:
                 parts = [part.strip() for part in re.split(f"[{_SEPARATORS}]", name)]
                 shared = all if "," in name else any  # commas are common inside names
                 if len(parts) > 1 and shared(part in lines for part in parts):
@@ -258,7 +258,7 @@ class LabelTable:
         self, rows: Sequence[_Row], problems: Sequence[str], notes: Sequence[str] = ()
     ) -> LabelledImages:
         columns, header = self._columns, self._sheet.header
-        if self._multi_label or len(columns.labels) > 1:
+        if self.multi_label or len(columns.labels) > 1:
             labels, classes = encode_sets([row.labels for row in rows])
         else:
             labels, classes = encode([row.labels[0] for row in rows])

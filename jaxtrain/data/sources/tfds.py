@@ -1,9 +1,6 @@
 """TensorFlow Datasets. Reading array_record files needs no TensorFlow; preparing them does."""
 
-import hashlib
-import os
 import resource
-import secrets
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -15,6 +12,7 @@ import numpy as np
 from filelock import FileLock
 
 from jaxtrain.console import log, progress_bar
+from jaxtrain.data.caching import cached
 from jaxtrain.data.decoding import Stored
 from jaxtrain.data.labelled import LabelledImages, Source, numbers
 from jaxtrain.data.settings import SourceSettings
@@ -138,7 +136,10 @@ def _read(builder: Any, split: str, image: str, label: str, origin: str) -> Labe
         file_format="array_record",
     )
     classes = tuple(features[label].names)
-    labels = _labels(records, label, len(classes), _cache_path(builder, split, label))
+    read = partial(_labels, records, label, len(classes))
+    info = Path(builder.data_dir, "dataset_info.json")
+    is_large = len(records) >= _WORTH_CACHING
+    labels = (cached("labels", info, (split, label), read) if is_large else read())["labels"]
     if labels.min() < 0:
         raise UsageError(f"'{origin}' has images without labels. Choose another split.")
     numbered = classes == numbers(len(classes))
@@ -155,10 +156,8 @@ def _allow_open_files(shards: int) -> None:
         )
 
 
-def _labels(records: Any, feature: str, classes: int, cache: Path) -> np.ndarray:
-    """Labels lie between the images, so finding them reads the whole split. That is done once."""
-    with suppress(OSError, ValueError, EOFError):
-        return np.load(cache)
+def _labels(records: Any, feature: str, classes: int) -> dict[str, np.ndarray]:
+    """Labels lie between the images, so finding them reads the whole split."""
     values: list[Any] = []
     with progress_bar("Reading labels", len(records)) as show:
         for first in range(0, len(records), _READ_AT_ONCE):
@@ -167,17 +166,4 @@ def _labels(records: Any, feature: str, classes: int, cache: Path) -> np.ndarray
             show(len(values))
     if np.ndim(values[0]):
         values = [np.isin(np.arange(classes), names) for names in values]
-    labels = np.array(values)
-    if len(labels) >= _WORTH_CACHING:
-        with suppress(OSError):  # without a cache, the next start is slower and no more
-            cache.parent.mkdir(parents=True, exist_ok=True)
-            np.save(own := cache.with_suffix(f".{secrets.token_hex(4)}.npy"), labels)
-            own.replace(cache)
-    return labels
-
-
-def _cache_path(builder: Any, split: str, feature: str) -> Path:
-    written = (builder.data_path / "dataset_info.json").stat().mtime
-    name = hashlib.sha256(repr((builder.data_dir, written, split, feature)).encode()).hexdigest()
-    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return home / "jaxtrain" / "labels" / f"{name[:32]}.npy"
+    return {"labels": np.array(values)}

@@ -71,7 +71,7 @@ class DNWExperiment(OptionFile):
     data_dir: str = "data"
     batch_size: Size = 128
     test_batch_size: Size | None = None
-    workers: Count = 0
+    workers: Count | None = None
 
     num_epochs: Size = 160
     optimizer: Literal["sgd"] = "sgd"

@@ -8,5 +8,6 @@ SYSTEM = System(
     tasks={"superres": "task:SuperResolution"},
     option_file="option_file:NeosrOptions",
     files=[r"evaluations/[^/]+/images\.csv"],
+    data_task="data.folders:task_for",
     refuse_model="models:refuse_missing",
 )

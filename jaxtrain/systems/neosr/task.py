@@ -14,6 +14,7 @@ from flax import nnx
 from jaxtrain.cluster import job
 from jaxtrain.console import log
 from jaxtrain.data.examples import Examples
+from jaxtrain.data.packing import Part
 from jaxtrain.optim.sam import friendly_sam
 from jaxtrain.systems.neosr import validation
 from jaxtrain.systems.neosr.checkpoints import RunLayout
@@ -26,7 +27,7 @@ from jaxtrain.systems.neosr.objective import Networks, Objective
 from jaxtrain.systems.neosr.settings import SuperResolutionSettings
 from jaxtrain.systems.neosr.tiling import upscale_all
 from jaxtrain.systems.neosr.upscaling import upscale_files
-from jaxtrain.training.capabilities import ChecksData, Findings, Predicts, Report, Reports
+from jaxtrain.training.capabilities import ChecksData, Findings, Packs, Predicts, Report, Reports
 from jaxtrain.training.groups import create_group
 from jaxtrain.training.task import Arrays, HostArrays, RunLength, Runner, Task, Update
 
@@ -34,7 +35,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
-class SuperResolution(Task, ChecksData, Predicts, Reports):
+class SuperResolution(Task, ChecksData, Packs, Predicts, Reports):
     """The generator maps NHWC images in 0..1 to larger ones. The discriminator gives logits."""
 
     Settings = SuperResolutionSettings
@@ -110,6 +111,9 @@ class SuperResolution(Task, ChecksData, Predicts, Reports):
 
     def check_data(self) -> Findings:
         return Findings(*self._data.check())
+
+    def parts_to_pack(self) -> Mapping[str, Part]:
+        return self._data.parts_to_pack()
 
     def prepare(self, model: Networks, batch: Arrays, key: jax.Array, step: jax.Array) -> Arrays:
         degrade_key, mix_key = jax.random.split(key)

@@ -17,7 +17,6 @@ from jaxtrain.data.transforms import CutTop
 from jaxtrain.errors import UsageError, abridge, suggest
 from jaxtrain.systems.subspaces.sampler import MintermExamples, group_by_minterm
 from jaxtrain.systems.subspaces.settings import AttributeSettings, SubspacesSettings
-from jaxtrain.vision.classification.data import LabelledExamples
 from jaxtrain.vision.images.task import ImageTask, Transform
 
 # Every digit has one at least, and only 6 and 8 have the same.
@@ -134,7 +133,7 @@ class AttributeData(ImageTask):
         elif absent := [self.classes[index] for index in np.flatnonzero(source.counts() == 0)]:
             log.warning(f"'{split}' has no image of {abridge(absent, 20)}. AUPRC counts each as 0.")
         kind: Callable[..., ImageExamples] = partial(
-            LabelledExamples, groups=source.groups, origins=source.origins
+            ImageExamples, groups=source.groups, origins=source.origins
         )
         if training and data.sampler == "minterms":
             count = data.minterms_per_batch or len(self.classes)

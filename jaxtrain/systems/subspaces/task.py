@@ -71,7 +71,7 @@ class Subspaces(AttributeData):
 
     def prepare(self, model: Any, batch: Arrays, key: jax.Array, step: jax.Array) -> Arrays:
         """Adds the step and, where the training metrics are due, embeddings in evaluation mode."""
-        size = len(batch["label"])
+        batch, size = super().prepare(model, batch, key, step), len(batch["label"])
         evaluated = jnp.zeros((size, model.memory.evaluated.shape[1]), jnp.float32)
 
         def embed() -> jax.Array:

@@ -81,7 +81,7 @@ class TopoMoEJob(_ModelOptions):
     hflip: Probability = 0.0
     color_jitter: NonNegative | None = None
     crop_pct: Annotated[float, pydantic.Field(gt=0, le=1)] = 0.875
-    workers: Count = 0
+    workers: Count | None = None
 
     epochs: Size = 100
     batch_size: Size = 256

@@ -1,16 +1,15 @@
 """A classifier's data: its classes, its fitted normalisation and its examples."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property, partial
-from typing import ClassVar, Self
+from typing import ClassVar
 
 import numpy as np
 
 from jaxtrain.console import log
 from jaxtrain.data.dataset import Dataset, sound
-from jaxtrain.data.examples import BROKEN, Example
+from jaxtrain.data.examples import BROKEN
 from jaxtrain.data.folds import training_samples
-from jaxtrain.data.joining import ORIGIN
 from jaxtrain.data.labelled import LabelledImages, numbers
 from jaxtrain.data.loading import ImageExamples
 from jaxtrain.data.normalising import DEVIATIONS, Scaling, moments
@@ -25,21 +24,6 @@ from jaxtrain.training.task import HostArrays
 from jaxtrain.vision.classification.settings import ClassificationSettings
 from jaxtrain.vision.images.preprocessing import Preprocessing
 from jaxtrain.vision.images.task import ImageTask
-
-
-@dataclass
-class LabelledExamples(ImageExamples):
-    """In joined data, each says where it is from."""
-
-    origins: np.ndarray | None = None
-
-    def subset(self, indices: np.ndarray) -> Self:
-        origins = None if self.origins is None else self.origins[indices]
-        return replace(super().subset(indices), origins=origins)
-
-    def load(self, index: int, rng: np.random.Generator) -> Example:
-        origin = () if self.origins is None else self.origins[index]
-        return super().load(index, rng) | dict(zip(ORIGIN, origin, strict=False))
 
 
 class ClassifierData(ImageTask, FileConventions):
@@ -102,9 +86,11 @@ class ClassifierData(ImageTask, FileConventions):
             raise_problems(self._too_few_classes())
         if training and self.classes != numbers(len(self.classes)):
             log.info(f"The {len(self.classes):,} classes, in order: {abridge(self.classes, 10)}.")
-        kind = partial(LabelledExamples, groups=source.groups, origins=source.origins)
-        if training and data.reduced_decoding:
-            kind = partial(kind, shrink=self.preprocessing.train_transform(data).spare_resolution)
+        kind = partial(ImageExamples, groups=source.groups, origins=source.origins)
+        if training and (data.reduced_decoding or data.transforms == "fast") and not data.cache_gib:
+            # From twice the resolution, a resize hardly differs from one of the whole image.
+            spare = self.preprocessing.train_transform(data).spare_resolution
+            kind = partial(kind, shrink=partial(spare, gap=1 if data.reduced_decoding else 2))
         return self.present(source.images, source.labels, training=training, kind=kind)
 
     def check_data(self) -> Findings:

@@ -24,16 +24,8 @@ class ClassifiedImages(ImageSettings):
     limits: tuple[float, float] = (0.0, 255.0)
     """The pixel values that `threshold` clips to."""
     reduced_decoding: bool = False
-    """Decode a training JPEG at half its size or less, if its crop still fills the input."""
-
-    @pydantic.model_validator(mode="after")
-    def _check_decoding(self) -> Self:
-        if self.reduced_decoding and self.cache_gib:
-            raise ValueError(
-                "'data.cache_gib' keeps whole images, so 'data.reduced_decoding' has nothing to "
-                "save. Turn one of them off."
-            )
-        return self
+    """Decode a training JPEG at half its size or less, if its crop still fills the input. Without
+    it, the `fast` transforms do so only if the crop keeps twice the input's side."""
 
     @pydantic.model_validator(mode="after")
     def _check_norm(self) -> Self:

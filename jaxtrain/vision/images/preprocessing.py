@@ -73,12 +73,14 @@ class Preprocessing(Options):
         return Decoder(self.channels, self.exif, data.max_pixels, data.bit_depth)
 
     def train_transform(self, data: ImageSettings) -> TrainTransform:
+        """The host's share of it."""
+        on_host = data.transforms == "pillow"
         return TrainTransform(
             self.size,
             data.scale,
             data.ratio,
-            data.hflip,
-            data.color_jitter or 0,
+            data.hflip * on_host,
+            (data.color_jitter or 0) * on_host,
             self.resample,
             data.train_crop,
             data.padding,
@@ -94,13 +96,18 @@ class Preprocessing(Options):
         """Pixels cross to the device as bytes and are scaled there. Floats are taken as ready."""
         if images.dtype != jnp.uint8:
             return images
-        return (self.pixels(images) / 255 - jnp.array(self.mean)) / jnp.array(self.std)
+        mean, std = self._statistics(images.ndim)
+        return (self.pixels(images) / 255 - mean) / std
 
     def pixels(
         self, images: UInt8[Array, "*batch channels"] | Float[Array, "*batch channels"]
     ) -> Float[Array, "*batch channels"]:
         """What the model sees of either form, from 0 to 255."""
         if images.dtype != jnp.uint8:
-            return 255 * (images * jnp.array(self.std) + jnp.array(self.mean))
+            mean, std = self._statistics(images.ndim)
+            return 255 * (images * std + mean)
         values = images.astype(jnp.float32)
         return jnp.clip(values, *self.clip) if self.clip else values
+
+    def _statistics(self, ndim: int) -> tuple[Array, Array]:
+        return jnp.array(self.mean, ndmin=ndim), jnp.array(self.std, ndmin=ndim)

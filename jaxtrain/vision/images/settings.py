@@ -12,6 +12,9 @@ from jaxtrain.schema import Count, NonNegative, Positive, Probability, Several, 
 class ImageSettings(SourceSettings):
     image_size: Size | None = None
     """The side of the model's input. The model's `img_size` by default, or else 224."""
+    transforms: Literal["fast", "pillow"] = "fast"
+    """`fast` crops with SIMD code and then augments on the devices. `pillow` does all on the host,
+    as timm does. Both draw from one distribution, and evaluation always uses Pillow."""
     train_crop: TrainCrop = "resized"
     """`resized` is timm's crop, `resized_swapped` early torchvision's, and `padded` a shift."""
     padding: Count = 4
@@ -24,6 +27,12 @@ class ImageSettings(SourceSettings):
     """The probability of a horizontal flip."""
     color_jitter: NonNegative | None = None
     """Brightness, contrast and saturation are each multiplied by a factor within 1 ± this."""
+    erasing: Probability = 0.0
+    """The probability that random erasing covers part of a training image."""
+    erasing_mode: Literal["pixel", "rand", "const"] = "pixel"
+    """What covers it: noise, one random colour, or the mean colour."""
+    erasing_count: Size = 1
+    """The most rectangles that are erased from one image."""
     crop_pct: Annotated[float, pydantic.Field(gt=0, le=1)] = 0.875
     """The share of the short side that evaluation keeps."""
     crop_mode: Literal["center", "center_floor", "squash"] = "center"

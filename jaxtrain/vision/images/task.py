@@ -6,6 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 from PIL import Image
 
@@ -13,20 +14,30 @@ from jaxtrain.console import log
 from jaxtrain.data.bit_depth import depth_problems
 from jaxtrain.data.checking import check_dataset
 from jaxtrain.data.dataset import Dataset, sound
+from jaxtrain.data.fast_images import ArrayDecoder
 from jaxtrain.data.images import ImageFiles, Images
 from jaxtrain.data.labelled import LabelledImages
 from jaxtrain.data.loading import ImageExamples
+from jaxtrain.data.packing import Part, labelled_parts
 from jaxtrain.data.reading import raise_problems
 from jaxtrain.errors import UsageError
 from jaxtrain.results.tables import Row, write_table
-from jaxtrain.training.capabilities import ChecksData, Findings, HasFeatures, Predicts, Reports
+from jaxtrain.training.capabilities import (
+    ChecksData,
+    Findings,
+    HasFeatures,
+    Packs,
+    Predicts,
+    Reports,
+)
 from jaxtrain.training.task import Arrays, Forward, HostArrays, Runner, Task
+from jaxtrain.vision.images import augmentation
 from jaxtrain.vision.images.preprocessing import Preprocessing
 
 Transform = Callable[[Image.Image, np.random.Generator], Image.Image]
 
 
-class ImageTask(Task, ChecksData, HasFeatures, Predicts, Reports):
+class ImageTask(Task, ChecksData, HasFeatures, Packs, Predicts, Reports):
     """Its settings have a `model`, and `ImageSettings` as their `data`.
 
     A batch has each `image` as bytes, and its `label`.
@@ -65,6 +76,9 @@ class ImageTask(Task, ChecksData, HasFeatures, Predicts, Reports):
         decoder = self.preprocessing.decoder(self.settings.data)
         return Findings(*check_dataset(self._dataset, decoder))
 
+    def parts_to_pack(self) -> Mapping[str, Part]:
+        return labelled_parts(Dataset(self.settings.data, multi_label=self._dataset.multi_label))
+
     def _open(self, split: str) -> LabelledImages:
         """Labelled by `classes`. Each note about the data is logged once."""
         source = sound(self._dataset.split(split, self.classes))
@@ -73,9 +87,9 @@ class ImageTask(Task, ChecksData, HasFeatures, Predicts, Reports):
         return source
 
     def unlabelled(self, paths: Sequence[str]) -> ImageExamples:
-        examples = self.present(ImageFiles(paths))
-        raise_problems(depth_problems(examples.decode, examples.images))
-        return examples
+        decode = self.preprocessing.decoder(self.settings.data)
+        raise_problems(depth_problems(decode, ImageFiles(paths)))
+        return self.present(ImageFiles(paths))
 
     def present(
         self,
@@ -87,10 +101,11 @@ class ImageTask(Task, ChecksData, HasFeatures, Predicts, Reports):
     ) -> ImageExamples:
         """The images as the model takes them."""
         data = self.settings.data
+        decode = self.preprocessing.decoder(data)
         return kind(
             images,
             labels,
-            self.preprocessing.decoder(data),
+            ArrayDecoder(decode) if training and data.transforms == "fast" else decode,
             self._transform(training),
             training=training,
             skip_broken=data.skip_broken,
@@ -100,6 +115,21 @@ class ImageTask(Task, ChecksData, HasFeatures, Predicts, Reports):
     def _transform(self, training: bool) -> Transform:
         prep = self.preprocessing
         return prep.train_transform(self.settings.data) if training else prep.eval_transform()
+
+    def prepare(self, model: Any, batch: Arrays, key: jax.Array, step: jax.Array) -> Arrays:
+        """The devices' share of the augmentation. Floats are taken as ready."""
+        data, images = self.settings.data, batch["image"]
+        if images.dtype != np.uint8:
+            return batch
+        flip_key, jitter_key, erasing_key = jax.random.split(key, 3)
+        if data.transforms == "fast" and data.hflip:
+            images = augmentation.flip(images, flip_key, data.hflip)
+        if data.transforms == "fast" and data.color_jitter:
+            images = augmentation.jitter(images, jitter_key, data.color_jitter)
+        if data.erasing:
+            options = data.erasing, data.erasing_mode, data.erasing_count
+            images = augmentation.erase(self.preprocessing.normalize(images), erasing_key, *options)
+        return batch | {"image": images}
 
     def normalised(self, batch: Arrays) -> Arrays:
         return batch | {"image": self.preprocessing.normalize(batch["image"])}

@@ -2,15 +2,17 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from jaxtrain.console import log
+from jaxtrain.console import log, quiet
 from jaxtrain.data.images import Scan, is_folder, is_image
+from jaxtrain.data.pack_format import is_pack
 from jaxtrain.data.sources.splits import WHOLE, family, family_in
 from jaxtrain.errors import UsageError, abridge
 from jaxtrain.systems.neosr.data.matching import match_names
-from jaxtrain.systems.neosr.data.stores import Item, is_database
+from jaxtrain.systems.neosr.data.stores import Item, is_database, paired_parts
 
 _ROLES = {"gt": r"gt|hr|hq|gtmod\d+", "lq": r"(lq|lr)(bi|bic)?(x\d)?"}
 _FILLERS = r"(data)?sets?|data|images?|imgs?|photos?|pictures?|split|lmdb|bicubic|x\d|"
@@ -52,6 +54,17 @@ def find_roots(
     return {split: Roots(**paths) for split, paths in roots.items()}
 
 
+def task_for(path: Path) -> str | None:
+    """Folders with the plain names of targets and of inputs, or a pack of such, are no classes."""
+    with suppress(UsageError), quiet():
+        if is_pack(path):
+            return "superres" if paired_parts(path) else None
+        names = [entry.name for entry in Scan().entries(path) if is_folder(entry)]
+        if all(family_in(name) or _role(name) for name in names):
+            return "superres" if any(all(r) for r in find_roots(path, None, 4).values()) else None
+    return None
+
+
 class _Place(NamedTuple):
     split: str
     role: str
@@ -64,6 +77,10 @@ class _Walk(NamedTuple):
     layout: str
 
     def __call__(self, root: Path, split: str, role: str, depth: int = 3) -> Iterator[_Place]:
+        if is_pack(root):  # whose parts are named SPLIT/ROLE, and pass for folders
+            for name in paired_parts(root):
+                yield _Place(Path(name).parent.name, Path(name).name, root / name)
+            return
         if not depth or self.layout == "flat" or not root.is_dir() or is_database(root):
             yield _Place(split, role, root)
             return

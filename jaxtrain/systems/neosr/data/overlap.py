@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from jaxtrain.systems.neosr.data.pairs import Listing, Pair
-from jaxtrain.systems.neosr.data.stores import Item, Pixels, Record
+from jaxtrain.systems.neosr.data.stores import Item, Packed, Pixels, Record
 
 _BLOCK = 4096
 
@@ -49,6 +49,8 @@ def _mark(item: Item) -> tuple[int, bytes] | None:
     """The length and the middle, which spare reading nearly all files whole."""
     if isinstance(item, Record):
         return item.middle(_BLOCK)
+    if isinstance(item, Packed):
+        return 0, item.images.columns["contents"][item.index].tobytes()
     if not isinstance(item, Pixels):
         with suppress(OSError), Path(item.label).open("rb") as file:  # measuring names the cause
             length = file.seek(0, os.SEEK_END)

@@ -9,6 +9,8 @@ from typing import Any
 
 from jaxtrain.console import log
 from jaxtrain.data.decoding import BrokenImageError, Decoder
+from jaxtrain.data.images import Scan
+from jaxtrain.data.packing import Part
 from jaxtrain.data.reading import attempt_all, raise_problems
 from jaxtrain.data.sampling import lot
 from jaxtrain.data.sources.splits import WHOLE, choose_split, family, find_split
@@ -21,6 +23,7 @@ from jaxtrain.systems.neosr.data.overlap import without_validation
 from jaxtrain.systems.neosr.data.pairs import Listing, Pair, WholeImages, list_pairs
 from jaxtrain.systems.neosr.data.patches import Patches
 from jaxtrain.systems.neosr.data.settings import PHOTOS, PairSettings, ValSet
+from jaxtrain.systems.neosr.data.stores import as_part, list_items
 
 _MOST_HELD_OUT = 100
 
@@ -88,6 +91,23 @@ class PairedData:
                 )
             table.append(self._checks.row(name, listing.pairs, training=number == 0))
         return table, list(dict.fromkeys(notes)), list(dict.fromkeys(problems))
+
+    def parts_to_pack(self) -> dict[str, Part]:
+        """Each side of each of the source's splits, under its own names."""
+        settings, parts = self.settings, {}
+        if settings.source == PHOTOS:
+            raise UsageError(f"'{PHOTOS}' is built in, and needs no pack. Give your own images.")
+        training = find_split(settings.train_split, self._roots) or WHOLE
+        for split, roots in self._roots.items():
+            pairs = self._sound(
+                self._list(roots, settings.meta_info if split == training else None)
+            )
+            for role, root in roots._asdict().items():
+                if root:
+                    used = {getattr(pair, role).label for pair in pairs}
+                    items = {n: i for n, i in list_items(root, Scan()).items() if i.label in used}
+                    parts[f"{split}/{role}"] = as_part(items, self.decode)
+        return parts
 
     @cached_property
     def _patches(self) -> Patches:

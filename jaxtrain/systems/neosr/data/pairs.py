@@ -7,13 +7,13 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from jaxtrain.data.decoding import BrokenImageError, Decoder, Stored
+from jaxtrain.data.decoding import BrokenImageError, Decoder
 from jaxtrain.data.fingerprints import Fingerprints, fingerprint
 from jaxtrain.data.images import Scan
 from jaxtrain.errors import abridge
 from jaxtrain.systems.neosr.data.folders import Roots
 from jaxtrain.systems.neosr.data.matching import listed_names, match_names
-from jaxtrain.systems.neosr.data.stores import Item, is_database, list_items
+from jaxtrain.systems.neosr.data.stores import Item, Items, is_database, list_items
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,26 +81,12 @@ class WholeImages:
         return image and image.crop((0, 0, width * self.scale, height * self.scale))
 
 
-@dataclass(frozen=True)
-class _Items:
-    items: Sequence[Item]
-
-    def __len__(self) -> int:
-        return len(self.items)
-
-    def __getitem__(self, index: int) -> Stored:
-        return self.items[index].stored()
-
-    def name(self, index: int) -> str:
-        return self.items[index].label
-
-
 def fingerprint_pairs(pairs: Sequence[Pair]) -> Fingerprints:
     """A pair is known by its target. The inputs follow."""
     targets = [item for pair in pairs if (item := pair.gt or pair.lq)]
     inputs = [pair.lq for pair in pairs if pair.gt and pair.lq]
     apart = np.ones(len(inputs), int)  # since an input has the name of its target
-    return Fingerprints.join([fingerprint(_Items(targets)), fingerprint(_Items(inputs), apart)])
+    return Fingerprints.join([fingerprint(Items(targets)), fingerprint(Items(inputs), apart)])
 
 
 def list_pairs(roots: Roots, *, scale: int, template: str, meta_info: Path | None) -> Listing:

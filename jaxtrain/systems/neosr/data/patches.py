@@ -9,7 +9,7 @@ from PIL import Image
 
 from jaxtrain.console import log
 from jaxtrain.data.decoding import BrokenImageError, Decoder
-from jaxtrain.data.examples import Example
+from jaxtrain.data.examples import DecodedExamples, Example
 from jaxtrain.data.fingerprints import Fingerprints
 from jaxtrain.errors import UsageError
 from jaxtrain.systems.neosr.data.degradations import DegradationSettings
@@ -24,7 +24,7 @@ _Decoded = tuple[Image.Image, Image.Image | None]
 
 
 @dataclass
-class Patches:
+class Patches(DecodedExamples):
     """`lq` and `gt` as uint8. Under degradations, a larger `gt` and its blur `kernels`."""
 
     pairs: Sequence[Pair]

@@ -1,9 +1,10 @@
 """Where the images of one side of the pairs are kept: files, an LMDB, or memory."""
 
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from operator import methodcaller
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,9 @@ from PIL import Image
 
 from jaxtrain.data.decoding import BrokenImageError, Decoder, Stored
 from jaxtrain.data.images import Scan
+from jaxtrain.data.pack_format import PackedImages, PartEntry, is_pack, open_pack
+from jaxtrain.data.packing import Part
+from jaxtrain.data.reading import attempt_all
 from jaxtrain.data.text import natural
 from jaxtrain.errors import UsageError
 
@@ -69,6 +73,19 @@ class Record(Item):
         return decode.size(self.stored(), self.label)
 
 
+@dataclass(frozen=True, slots=True, eq=False)
+class Packed(Item):
+    images: PackedImages
+    index: int
+
+    def stored(self) -> Stored:
+        return self.images[self.index]
+
+    def size(self, decode: Decoder) -> tuple[int, int]:
+        height, width = self.images.columns["upright" if decode.exif else "sizes"][self.index]
+        return int(height), int(width)
+
+
 @dataclass(frozen=True)
 class Items:
     """As `Images`."""
@@ -89,10 +106,34 @@ def is_database(root: Path) -> bool:
     return root.suffix.lower() == ".lmdb" or (root / "data.mdb").is_file()
 
 
+def paired_parts(pack: Path) -> dict[str, PartEntry]:
+    parts = open_pack(pack)
+    if any(part.classes is not None for part in parts.values()):
+        raise UsageError(
+            f"The pack '{pack}' holds labelled images. For super-resolution, pack its source "
+            "again with --config.task=superres."
+        )
+    return parts
+
+
+def as_part(items: Mapping[str, Item], decode: Decoder) -> Part:
+    """With the sizes, so that a run need not read every record to learn them."""
+    columns = {"keys": np.array(list(items))}
+    for column, exif in {"sizes": False, "upright": True}.items():
+        measure = methodcaller("size", replace(decode, exif=exif))
+        found = attempt_all(measure, list(items.values()), "Measuring")
+        columns[column] = np.array([s if isinstance(s, tuple) else (0, 0) for s in found])
+    return Part(Items(list(items.values())), columns)
+
+
 def list_items(root: Path, scan: Scan) -> dict[str, Item]:
     """The images of a folder at any depth, of an LMDB or of one file, by their names in it."""
     items: dict[str, Item]
-    if is_database(root):
+    if not root.exists() and is_pack(pack := root.parents[1]):
+        images = PackedImages(pack, paired_parts(pack)[root.relative_to(pack).as_posix()])
+        keys_in_pack = enumerate(images.columns.pop("keys").tolist())
+        items = {key: Packed(images.name(i), images, i) for i, key in keys_in_pack}
+    elif is_database(root):
         with _reading(str(root)) as transaction:
             keys = [bytes(key) for key in transaction.cursor().iternext(values=False)]
         named = {key.decode(errors="surrogateescape"): key for key in keys}

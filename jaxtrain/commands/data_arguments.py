@@ -1,0 +1,46 @@
+"""The arguments of the commands that read a data set without a run."""
+
+import argparse
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from jaxtrain.commands.arguments import add_trust
+from jaxtrain.errors import UsageError
+from jaxtrain.systems import provided
+
+if TYPE_CHECKING:
+    from jaxtrain.training.task import Task
+
+
+def add_source(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("source", nargs="?", metavar="PATH", help="default: the recipe's source")
+    parser.add_argument("--data", metavar="PATH", help="the same as PATH")
+    parser.add_argument(
+        "--config",
+        metavar="FILE[:VARIANT]",
+        help="a recipe; with or without one, change settings with --config.KEY=VALUE",
+    )
+    add_trust(parser)
+    parser.set_defaults(overrides={})
+
+
+def open_task(arguments: argparse.Namespace) -> "Task":
+    """Without a recipe, it is classification unless the data or `--config.task` say otherwise."""
+    overrides = dict(arguments.overrides)
+    if source := arguments.source or arguments.data:
+        overrides["data.source"] = source
+    if not (arguments.config or "data.source" in overrides):
+        raise UsageError("Give the PATH of the data, or a recipe with --config. See --help.")
+
+    from jaxtrain import default_config, load_config
+    from jaxtrain.config.overrides import apply_overrides
+    from jaxtrain.config.tasks import create_task, find_task
+
+    if arguments.config:
+        config = load_config(arguments.config, overrides, trust_code=arguments.trust_code)
+        return create_task(config.to_dict())
+    path = Path(str(overrides["data.source"])).expanduser()
+    evident = (task for recognise in provided("data_task") if (task := recognise(path)))
+    task = overrides.get("task") or next(evident, "classification")
+    overrides = {**find_task(task).Settings.required, **overrides}
+    return create_task(apply_overrides(default_config(task).to_dict(), overrides))

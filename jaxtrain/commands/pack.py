@@ -1,0 +1,57 @@
+"""Write a data set into a few large files, which load fast and which `data.source` takes.
+
+examples:
+  jaxtrain pack photos --output=photos_packed
+  jaxtrain pack /data/imagenet --output=/scratch/imagenet160 --short_side=160
+  jaxtrain pack scans/labels.csv --output=scans_packed --config.task=multilabel
+  jaxtrain pack div2k --output=div2k_packed --config.task=superres
+"""
+
+import argparse
+from pathlib import Path
+
+from jaxtrain.commands.data_arguments import add_source, open_task
+from jaxtrain.commands.run_arguments import positive, user_path
+from jaxtrain.errors import UsageError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_source(parser)
+    add = parser.add_argument
+    text = "a new folder, or that of an interrupted pack"
+    add("--output", type=user_path, required=True, metavar="FOLDER", help=text)
+    text = "shrink larger images to this short side, as JPEGs; default: keep each file's bytes"
+    add("--short_side", type=positive, metavar="N", help=text)
+    add("--quality", type=positive, default=90, metavar="Q", help="of those JPEGs; default: 90")
+    add("--overwrite", action="store_true", help="replace or mend the pack in that folder")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    if arguments.quality > 100:
+        raise UsageError(f"--quality is {arguments.quality}. Give a number from 1 to 100.")
+    task = open_task(arguments)
+
+    from jaxtrain.console import log
+    from jaxtrain.data.decoding import Decoder
+    from jaxtrain.data.packing import Packer
+    from jaxtrain.training.capabilities import Packs
+
+    if not isinstance(task, Packs):
+        raise UsageError(f"The task '{task.settings.task}' reads no packs. Choose another.")
+    data, output = task.settings.data, arguments.output.resolve()
+    if output.is_relative_to(Path(data.source).resolve()) and Path(data.source).exists():
+        raise UsageError(f"'{output}' lies in the source. Give --output a folder beside it.")
+    parts = task.parts_to_pack()
+    are_paired = any(part.classes is None for part in parts.values())
+    if are_paired and arguments.short_side:
+        raise UsageError("Pairs are packed as they are. Leave out --short_side.")
+    decode = Decoder(exif=False, max_pixels=data.max_pixels, bit_depth=data.bit_depth)
+    # Leaving out one side of a pair would orphan the other.
+    options = arguments.short_side, arguments.quality, data.skip_broken and not are_paired
+    manifest = Packer(output, decode, *options).write(parts, overwrite=arguments.overwrite)
+    for name, part in (manifest.parts or {}).items():
+        images, size = (sum(getattr(s, key) for s in part.shards) for key in ("images", "bytes"))
+        left = len(parts[name].images) - images
+        without = f", without {left:,} broken" * (left > 0)
+        log.info(f"'{name}' has {images:,} images in {size / 2**20:,.1f} MiB{without}.")
+    log.info(f"The pack is finished. To use it, pass --config.data.source={arguments.output}.")

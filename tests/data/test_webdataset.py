@@ -1,0 +1,90 @@
+import io
+import json
+import tarfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import jaxtrain
+from jaxtrain.data.sources import webdataset
+from tests import tiny
+from tests.data.test_packs import content, split
+
+
+@pytest.fixture(autouse=True)
+def _own_cache(monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+
+
+def picture(number):
+    Image.new("RGB", (9, 8), (number, 0, 0)).save(file := io.BytesIO(), "PNG")
+    return file.getvalue()
+
+
+def write_shard(path, numbers, labels=lambda n: {"cls": f"{n % 3}\n"}, mode="w"):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    with tarfile.open(path, mode) as archive:
+        for n in numbers:
+            files = {f"n{n}.{suffix}": text.encode() for suffix, text in labels(n).items()}
+            for name, data in (files | {f"n{n}.png": picture(n), f"._n{n}.png": b"0"}).items():
+                member = tarfile.TarInfo(name)
+                member.size = len(data)
+                archive.addfile(member, io.BytesIO(data))
+
+
+@pytest.mark.parametrize("pattern", ["wds/imagenet1k-{}-{:04}.tar", "wds/{}/{}.tar"])
+def test_shards_are_indexed_once_and_read_at_random(pattern, monkeypatch):
+    write_shard(pattern.format("train", 0), range(10))
+    write_shard(pattern.format("train", 1), range(10, 20))
+    write_shard(pattern.format("validation", 0), range(20, 26))
+    Path("wds/_info.json").write_text("{}")
+    data = split("wds", "train")
+    assert [data.images[i] for i in (13, 2, 19)] == [picture(13), picture(2), picture(19)]
+    assert (data.labels.tolist(), data.numbered) == ([n % 3 for n in range(20)], True)
+    assert len(split("wds", "val")) == 6
+
+    with monkeypatch.context() as patch:
+        patch.setattr(webdataset, "_index", pytest.fail)
+        assert content(split("wds", "train")) == content(data)
+    write_shard(pattern.format("train", 1), range(10, 12))
+    assert len(split("wds", "train")) == 12
+
+
+def test_they_train_and_pack():
+    write_shard("wds/0.tar", range(30))
+    assert jaxtrain.train(tiny.config(data__source="wds"), "run")["last"]["count"] == 6
+    assert tiny.command("pack", "wds", "--output=pack") == 0
+    assert content(split("pack")) == content(split("wds"))
+
+
+def test_labels_and_groups_may_be_in_json():
+    def labels(n):
+        return {"json": json.dumps({"label": "ab"[n % 2], "tags": [0, n], "patient": n // 2})}
+
+    write_shard("one.tar", range(4), labels)
+    data = split("one.tar", group_column="patient")
+    assert (data.classes, data.groups.tolist()) == (("a", "b"), ["0", "0", "1", "1"])
+    several = split("one.tar", multi_label=True, label_column="tags")
+    np.testing.assert_array_equal(
+        several.labels, np.eye(4, dtype=bool) | [True, False, False, False]
+    )
+
+
+def test_faults_are_named():
+    def refusal(source):
+        with pytest.raises(jaxtrain.UsageError) as caught:
+            split(source)
+        return str(caught.value)
+
+    write_shard("bare.tar", range(2), lambda n: {})
+    assert "bare.tar#n0' has no label" in refusal("bare.tar")
+    write_shard("test.tar", range(2), lambda n: {"cls": "-1"})
+    assert "the label -1" in refusal("test.tar")
+    write_shard("zipped/0.tar.gz", range(2), mode="w:gz")
+    assert "gunzip" in refusal("zipped")
+    write_shard("whole.tar", range(4))
+    for length in (0, 700, 3 * 1024):  # the last ends between two samples
+        Path("cut.tar").write_bytes(Path("whole.tar").read_bytes()[:length])
+        assert "must be a whole" in refusal("cut.tar")
