@@ -13,8 +13,8 @@ from jaxtrain.console import log
 from jaxtrain.errors import UsageError, abridge
 from jaxtrain.interop import hub_transformers
 from jaxtrain.interop.layout import Tensors
-from jaxtrain.interop.mapping import Tensor
-from jaxtrain.interop.nesting import find_prefixes, under
+from jaxtrain.interop.mapping import Tensor, under
+from jaxtrain.interop.nesting import find_prefixes
 from jaxtrain.interop.state_dict import Mismatch, with_derived
 from jaxtrain.layers.resize import resample_positions
 from jaxtrain.settings import FinetuneSettings

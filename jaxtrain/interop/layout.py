@@ -12,7 +12,7 @@ import numpy as np
 from jaxtrain.console import log
 from jaxtrain.errors import UsageError, abridge
 from jaxtrain.interop.files import read_file
-from jaxtrain.interop.mapping import Tensor
+from jaxtrain.interop.mapping import Tensor, under
 from jaxtrain.interop.unpickling import Inert
 
 Tensors = dict[str, np.ndarray]
@@ -109,8 +109,7 @@ class CheckpointLayout:
 
     def alone(self, tensors: Tensors) -> Tensors:
         """The model's own state dict, from that of the root module."""
-        prefix = f"{self.parts[0]}." if self.parts else ""
-        return {k.removeprefix(prefix): v for k, v in tensors.items() if k.startswith(prefix)}
+        return under(f"{self.parts[0]}." if self.parts else "", tensors)
 
     def export_warnings(self) -> Sequence[str]:
         """What other programs are known to get wrong about this model's files."""
@@ -165,7 +164,7 @@ class CheckpointLayout:
             "loss": math.inf if snapshot.loss is None else snapshot.loss,
             "model": OrderedDict(snapshot.weights),
         } | training_entries(snapshot)
-        is_implied = snapshot.step in (None, _counted(snapshot.optimizers))
+        is_implied = snapshot.step in (None, count_updates(snapshot.optimizers))
         if snapshot.is_within_epoch or not is_implied:
             content["step"] = snapshot.step
         return {path: content}
@@ -208,7 +207,7 @@ def _is_within_epoch(content: Mapping[Any, Any]) -> bool:
     return False
 
 
-def _counted(optimizers: Sequence[Any]) -> int:
+def count_updates(optimizers: Sequence[Any]) -> int:
     """The updates by the optimizers' own counts, which leave out those that a scaler skipped."""
     entries = [entry for optimizer in optimizers for entry in optimizer["state"].values()]
     return max((int(entry.get("step", 0)) for entry in entries), default=0)

@@ -55,6 +55,15 @@ def dotted(path: tuple[Any, ...]) -> str:
     return ".".join(map(str, path))
 
 
+def under(prefix: str, arrays: Mapping[str, Any]) -> dict[str, Any]:
+    return {n.removeprefix(prefix): a for n, a in arrays.items() if n.startswith(prefix)}
+
+
+def variables_by_path(model: nnx.Module) -> dict[str, nnx.Variable]:
+    nodes = nnx.iter_graph(model)
+    return {dotted(path): node for path, node in nodes if isinstance(node, nnx.Variable)}
+
+
 def tensor_map(model: nnx.Module) -> list[Tensor]:
     """The entries of the state dict, with declared aliases last.
 
@@ -62,11 +71,7 @@ def tensor_map(model: nnx.Module) -> list[Tensor]:
     that went through a transformation or `nnx.merge`.
     """
     # A variable that several modules share is stored once, under a path that nnx chooses.
-    paths = {
-        id(node): dotted(path)
-        for path, node in nnx.iter_graph(model)
-        if isinstance(node, nnx.Variable)
-    }
+    paths = {id(variable): path for path, variable in variables_by_path(model).items()}
     tensors: dict[str, Tensor] = {}
     first_names: dict[str, str] = {}
     aliases: dict[str, str] = {}

@@ -10,6 +10,7 @@ import numpy as np
 from jaxtrain.console import log
 from jaxtrain.errors import UsageError, abridge
 from jaxtrain.interop.layout import Snapshot, Tensors
+from jaxtrain.interop.mapping import under
 
 _AVERAGE = re.compile(r"(^|[._])(ema|swa|averaged?)[._](?!online)", re.IGNORECASE)
 
@@ -24,10 +25,6 @@ def find_prefixes(names: Collection[str], tensors: Tensors) -> list[str]:
         if name[start.end() :] in wanted
     )
     return [prefix for prefix, count in counts.items() if count > len(wanted) / 2]
-
-
-def under(prefix: str, tensors: Tensors) -> Tensors:
-    return {n.removeprefix(prefix): a for n, a in tensors.items() if n.startswith(prefix)}
 
 
 def extract(

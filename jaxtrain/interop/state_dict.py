@@ -9,12 +9,18 @@ import numpy as np
 from flax import nnx
 
 from jaxtrain.errors import UsageError, abridge
-from jaxtrain.interop.mapping import Tensor, dotted, named_modules, tensor_map
+from jaxtrain.interop.mapping import (
+    Tensor,
+    named_modules,
+    tensor_map,
+    under,
+    variables_by_path,
+)
 
 
 def state_dict(model: nnx.Module) -> dict[str, np.ndarray]:
     """What `state_dict()` of the PyTorch model holds, buffers and tied copies included."""
-    variables = _variables(model)
+    variables = variables_by_path(model)
     return refresh(model, {t.name: t.to_torch(variables[t.path][...]) for t in tensor_map(model)})
 
 
@@ -24,9 +30,7 @@ def refresh(model: nnx.Module, tensors: Mapping[str, np.ndarray]) -> dict[str, n
     for name, module in named_modules(model):
         if hasattr(module, "torch_refresh"):
             prefix = name and f"{name}."
-            own = {
-                key.removeprefix(prefix): a for key, a in fresh.items() if key.startswith(prefix)
-            }
+            own = under(prefix, fresh)
             fresh |= {prefix + key: array for key, array in module.torch_refresh(own).items()}
     return fresh
 
@@ -38,7 +42,7 @@ def load_state_dict(model: nnx.Module, tensors: Mapping[str, Any]) -> None:
         UsageError: It lists every missing, extra and misshapen tensor, and tied copies that
             disagree. The model is then left as it was.
     """
-    variables = _variables(model)
+    variables = variables_by_path(model)
     arrays = {
         path: jnp.array(array, variables[path].dtype)
         for path, array in from_torch(tensor_map(model), tensors).items()
@@ -105,8 +109,3 @@ class Mismatch:
             "tied but different": [f"{t.name} and {t.alias_of}" for t in self.disagreeing],
         }
         return "\n".join(f"  {len(v)} {kind}: {abridge(v)}" for kind, v in problems.items() if v)
-
-
-def _variables(model: nnx.Module) -> dict[str, nnx.Variable]:
-    nodes = nnx.iter_graph(model)
-    return {dotted(path): node for path, node in nodes if isinstance(node, nnx.Variable)}

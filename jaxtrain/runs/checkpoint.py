@@ -24,6 +24,7 @@ import orbax.checkpoint as ocp
 from jaxtrain import __version__
 from jaxtrain.errors import UsageError, abridge
 from jaxtrain.files import sync, write_json
+from jaxtrain.interop.mapping import under
 from jaxtrain.training.data_record import DataRecord
 from jaxtrain.training.outputs import Record
 from jaxtrain.training.program import Program
@@ -79,7 +80,7 @@ class Checkpoint:
         self._check_weights(wanted)
         arrays = self.read({n: a for n, a in wanted.items() if n in self.shapes or not a.size})
         if len(arrays) < len(wanted):  # for example, the moving average was switched on
-            weights = _under("params", arrays) | _under("buffers", arrays)
+            weights = under("params/", arrays) | under("buffers/", arrays)
             arrays = name_arrays(program.init(weights)) | arrays
         structure = jax.tree.structure(program.abstract_state)
         return jax.tree.unflatten(structure, [arrays[name] for name in wanted])
@@ -87,7 +88,7 @@ class Checkpoint:
     def weights(self, model: ShardedModel, *, ema: bool = False) -> tuple[Arrays, Arrays]:
         """The parameters as they train, or their moving average, and the buffers."""
         self._check_weights(name_arrays({"params": model.params, "buffers": model.buffers}))
-        if ema and not _under("ema", self.shapes):
+        if ema and not under("ema/", self.shapes):
             raise UsageError(f"'{self.path}' has no moving average: its 'ema_decay' was 0.")
         group = "ema" if ema else "params"
         wanted = name_arrays({group: model.params, "buffers": model.buffers})
@@ -95,7 +96,8 @@ class Checkpoint:
             own = name_arrays({"statistics/ema": model.buffers})
             wanted |= {name: array for name, array in own.items() if name in self.shapes}
         arrays = self.read(wanted)
-        return _under(group, arrays), _under("buffers", arrays) | _under("statistics/ema", arrays)
+        buffers = under("buffers/", arrays) | under("statistics/ema/", arrays)
+        return under(f"{group}/", arrays), buffers
 
     def read(self, wanted: Mapping[str, jax.ShapeDtypeStruct]) -> Arrays:
         """Some arrays by name, with the shardings of `wanted`."""
@@ -179,11 +181,6 @@ def name_arrays(state: Any) -> dict[str, Any]:
 def storable(arrays: Mapping[str, Any]) -> dict[str, Any]:
     """Orbax refuses an array without elements, and its shape is all there is to know of it."""
     return {name: array for name, array in arrays.items() if array.size}
-
-
-def _under(group: str, arrays: Mapping[str, Any]) -> dict[str, Any]:
-    prefix = f"{group}/"
-    return {name.removeprefix(prefix): a for name, a in arrays.items() if name.startswith(prefix)}
 
 
 def _checksums(folder: Path) -> dict[str, int]:

@@ -11,7 +11,15 @@ import numpy as np
 from jaxtrain.console import log
 from jaxtrain.errors import UsageError, abridge
 from jaxtrain.interop.files import read_file
-from jaxtrain.interop.layout import CheckpointLayout, Snapshot, Tensors, find_number, unwrap
+from jaxtrain.interop.layout import (
+    CheckpointLayout,
+    Snapshot,
+    Tensors,
+    count_updates,
+    find_number,
+    unwrap,
+)
+from jaxtrain.interop.mapping import under
 from jaxtrain.optim.schedules import create_schedule
 from jaxtrain.optim.settings import OptimizerSettings
 
@@ -66,9 +74,9 @@ class NeosrLayout(CheckpointLayout):
     def write(self, snapshot: Snapshot, path: Path) -> dict[Path, Any]:
         """`path` is the generator's file. It holds nothing else, so that upscalers open it."""
         files, shown = _files_of(path), snapshot.evaluated or snapshot.weights
-        contents: dict[Path, Any] = {path: {"params": _network(shown, _GENERATOR)}}
-        if discriminator := _network(shown, _DISCRIMINATOR):
-            contents[files.discriminator] = {"params": discriminator}
+        contents: dict[Path, Any] = {path: {"params": OrderedDict(under(f"{_GENERATOR}.", shown))}}
+        if discriminator := under(f"{_DISCRIMINATOR}.", shown):
+            contents[files.discriminator] = {"params": OrderedDict(discriminator)}
         contents[files.state] = state = self._state(snapshot) | _other_weights(snapshot, shown)
         if files.state.parent != path.parent and int(files.state.stem) != state["iter"]:
             proper = path.with_name(f"net_g_{state['iter']}.pth")
@@ -111,10 +119,7 @@ class NeosrLayout(CheckpointLayout):
         )
 
     def _state(self, snapshot: Snapshot) -> dict[str, Any]:
-        step = snapshot.step
-        if step is None:
-            entries = [entry for o in snapshot.optimizers for entry in o["state"].values()]
-            step = max((int(entry.get("step", 0)) for entry in entries), default=0)
+        step = count_updates(snapshot.optimizers) if snapshot.step is None else snapshot.step
         optimizers, schedulers = list(snapshot.optimizers), []
         for index, settings in enumerate(self._optimizers[: len(optimizers)]):
             groups, options = optimizers[index]["param_groups"], _scheduler_options(settings)
@@ -210,13 +215,6 @@ def _modernise(tensors: Tensors, path: Path) -> Tensors:
         return f"{layers[layer]}.{last}" if layer in layers else name
 
     return {rename(name): array for name, array in tensors.items()}
-
-
-def _network(tensors: Tensors, part: str) -> Tensors:
-    prefix = f"{part}."
-    return OrderedDict(
-        (n.removeprefix(prefix), a) for n, a in tensors.items() if n.startswith(prefix)
-    )
 
 
 def _other_weights(snapshot: Snapshot, shown: Tensors) -> dict[str, Any]:

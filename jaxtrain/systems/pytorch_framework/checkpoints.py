@@ -16,6 +16,7 @@ from jaxtrain.console import log
 from jaxtrain.errors import UsageError
 from jaxtrain.interop.files import read_file
 from jaxtrain.interop.layout import CheckpointLayout, Snapshot, Tensors, find_number, last_epoch
+from jaxtrain.interop.mapping import under
 
 
 @dataclass(frozen=True)
@@ -90,8 +91,7 @@ class PartFiles(CheckpointLayout):
         name = replace(given or _Name(path.parent, path.stem), epoch=epoch)
         files: dict[Path, Any] = {name.network(part): OrderedDict() for part in self._empty}
         for part, prefix in self._networks.items():
-            own = (item for item in snapshot.weights.items() if item[0].startswith(prefix))
-            files[name.network(part)] = OrderedDict((k.removeprefix(prefix), a) for k, a in own)
+            files[name.network(part)] = OrderedDict(under(prefix, snapshot.weights))
         files |= dict(zip(map(name.optimizer, self._optimizers), snapshot.optimizers, strict=False))
         position = {"ci": False, "index_cross": self._fold, "while_idx": 1, "while_flag": False}
         files[name.checkpoint] = {"epoch": epoch, "msg": {}, "main_msg": position}

@@ -6,13 +6,12 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from jaxtrain.interop.layout import Tensors
 from jaxtrain.interop.state_dict import state_dict
 from jaxtrain.systems.dnw.models.cost import fed_targets, live_sources
 from jaxtrain.systems.dnw.models.graph import find_graphs
 from jaxtrain.systems.dnw.models.mobilenet_like import MobileNetV1Like
 from jaxtrain.systems.dnw.models.options import MobileNetLikeOptions
-
-Tensors = dict[str, np.ndarray]
 
 
 def without_dead_nodes(model: MobileNetV1Like) -> tuple[MobileNetLikeOptions, Tensors]:
