@@ -4,7 +4,6 @@ import glob
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,28 +14,10 @@ from jaxtrain.data.decoding import Stored
 from jaxtrain.data.labelled import LabelledImages, Source, encode, encode_sets, numbers
 from jaxtrain.data.settings import SourceSettings
 from jaxtrain.data.sources.features import choose_feature
+from jaxtrain.data.sources.rows import Rows
 from jaxtrain.data.sources.splits import WHOLE, family, splits_among
 from jaxtrain.data.text import clean
 from jaxtrain.errors import UsageError
-
-
-@dataclass(frozen=True)
-class _Rows:
-    """Arrow maps its files into memory, so a pickled copy holds only their names."""
-
-    rows: Any
-    column: str
-    origin: str
-
-    def __len__(self) -> int:
-        return len(self.rows)
-
-    def __getitem__(self, index: int) -> Stored:
-        cell = self.rows[index][self.column]
-        return (cell["bytes"] or cell["path"] if isinstance(cell, dict) else cell) or b""
-
-    def name(self, index: int) -> str:
-        return f"{self.origin}#{index}"
 
 
 def detect(path: Path, settings: SourceSettings) -> Source:
@@ -126,11 +107,17 @@ def _read(load: Callable[[], Any], origin: str, settings: SourceSettings) -> Lab
         rows = rows.cast_column(image, datasets.Image(decode=False))
     names = tuple(map(clean, getattr(inner[label], "names", None) or ()))
     several = inner[label] is not features[label]
-    return _labelled(_Rows(rows, image, origin), values, names, several)
+    # Arrow maps its files into memory, so a pickled copy of the rows holds only their names.
+    return _labelled(Rows(rows, partial(_image, image), origin), values, names, several)
+
+
+def _image(column: str, row: dict[str, Any]) -> Stored:
+    cell = row[column]
+    return (cell["bytes"] or cell["path"] if isinstance(cell, dict) else cell) or b""
 
 
 def _labelled(
-    images: _Rows, values: list[Any], names: tuple[str, ...], several: bool
+    images: Rows, values: list[Any], names: tuple[str, ...], several: bool
 ) -> LabelledImages:
     """Each value is a class's name or number. With `several`, it is a list of those or of flags."""
     origin = images.origin

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -11,29 +10,9 @@ from PIL import Image
 
 from jaxtrain.data.decoding import Stored
 from jaxtrain.data.labelled import LabelledImages, Source, encode, encode_sets, numbers
+from jaxtrain.data.sources.rows import Rows
 from jaxtrain.errors import UsageError
 from jaxtrain.plugins import import_plugin
-
-
-@dataclass(frozen=True)
-class _GivenImages:
-    items: Sequence[Any]
-    origin: str
-
-    def __len__(self) -> int:
-        return len(self.items)
-
-    def __getitem__(self, index: int) -> Stored:
-        item = self.items[index]
-        if isinstance(item, str | bytes | os.PathLike):
-            return os.fspath(item)
-        if isinstance(item, Image.Image) and item.mode in ("P", "PA", "CMYK"):
-            item = item.convert("RGBA")  # as an array it would pass for grey, or for RGBA
-        pixels = np.asarray(item)
-        return pixels[..., 0] if pixels.shape[2:] == (1,) else pixels
-
-    def name(self, index: int) -> str:
-        return f"{self.origin}#{index}"
 
 
 def open_named(name: str) -> Source:
@@ -53,7 +32,7 @@ def _is_pair(value: Any) -> bool:
 
 
 def _read(origin: str, items: Sequence[Any], given: Sequence[Any]) -> LabelledImages:
-    images = _GivenImages(items, origin)
+    images = Rows(items, _image, origin)
     if all(isinstance(label, str) for label in given):
         return LabelledImages(images, *encode(given), origin)
     if all(isinstance(row, list | tuple | set) and all(map(_is_text, row)) for row in given):
@@ -65,6 +44,15 @@ def _read(origin: str, items: Sequence[Any], given: Sequence[Any]) -> LabelledIm
         f"The labels of '{origin}' must all be names, all be numbers from 0, or all be lists of "
         "names."
     )
+
+
+def _image(item: Any) -> Stored:
+    if isinstance(item, str | bytes | os.PathLike):
+        return os.fspath(item)
+    if isinstance(item, Image.Image) and item.mode in ("P", "PA", "CMYK"):
+        item = item.convert("RGBA")  # as an array it would pass for grey, or for RGBA
+    pixels = np.asarray(item)
+    return pixels[..., 0] if pixels.shape[2:] == (1,) else pixels
 
 
 def _is_text(value: Any) -> bool:

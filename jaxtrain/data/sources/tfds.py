@@ -5,9 +5,9 @@ import os
 import resource
 import secrets
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
 from importlib.util import find_spec
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -15,30 +15,14 @@ import numpy as np
 from filelock import FileLock
 
 from jaxtrain.console import log, progress_bar
-from jaxtrain.data.decoding import Stored
 from jaxtrain.data.labelled import LabelledImages, Source, numbers
 from jaxtrain.data.settings import SourceSettings
 from jaxtrain.data.sources.features import choose_feature
+from jaxtrain.data.sources.rows import Rows
 from jaxtrain.errors import UsageError
 
 _READ_AT_ONCE = 256
 _WORTH_CACHING = 10_000
-
-
-@dataclass(frozen=True)
-class _Records:
-    records: Any
-    feature: str
-    origin: str
-
-    def __len__(self) -> int:
-        return len(self.records)
-
-    def __getitem__(self, index: int) -> Stored:
-        return self.records[index][self.feature]
-
-    def name(self, index: int) -> str:
-        return f"{self.origin}#{index}"
 
 
 def detect(path: Path, settings: SourceSettings) -> Source:
@@ -141,8 +125,8 @@ def _read(builder: Any, split: str, image: str, label: str, origin: str) -> Labe
     labels = _labels(records, label, len(classes), _cache_path(builder, split, label))
     if labels.min() < 0:
         raise UsageError(f"'{origin}' has images without labels. Choose another split.")
-    numbered = classes == numbers(len(classes))
-    return LabelledImages(_Records(records, image, origin), labels, classes, origin, numbered)
+    images, numbered = Rows(records, itemgetter(image), origin), classes == numbers(len(classes))
+    return LabelledImages(images, labels, classes, origin, numbered)
 
 
 def _allow_open_files(shards: int) -> None:
