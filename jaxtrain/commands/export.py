@@ -9,6 +9,7 @@ import argparse
 from pathlib import Path
 
 from jaxtrain.commands.arguments import add_run
+from jaxtrain.commands.run_arguments import open_stored
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,12 +34,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     from jaxtrain.runs.exporting import check_output, export_run
-    from jaxtrain.runs.opening import open_run
 
     output = Path(arguments.output).expanduser()
     check_output(output, arguments.overwrite)
     export_run(
-        open_run(arguments.workdir, arguments.step, trust_code=arguments.trust_code),
+        open_stored(arguments),
         output,
         ema=arguments.ema,
         weights_only=arguments.weights_only,

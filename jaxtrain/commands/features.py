@@ -14,6 +14,7 @@ from jaxtrain.commands.run_arguments import (
     add_split,
     add_weights,
     guarded,
+    open_stored,
     open_with_split,
     positive,
     user_path,
@@ -39,7 +40,6 @@ def run(arguments: argparse.Namespace) -> None:
     from jaxtrain.console import log
     from jaxtrain.data.images import find_images
     from jaxtrain.results.features import Request, write_features
-    from jaxtrain.runs.opening import open_run
     from jaxtrain.training.capabilities import HasFeatures
 
     output = arguments.output
@@ -50,15 +50,7 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.channel is not None and not arguments.top_images:
         raise UsageError("--channel ranks the images of --top_images. Give that too.")
     if arguments.images:
-        stored, split = (
-            open_run(
-                arguments.workdir,
-                arguments.step,
-                arguments.overrides,
-                trust_code=arguments.trust_code,
-            ),
-            "",
-        )
+        stored, split = open_stored(arguments), ""
     else:
         stored, split = open_with_split(arguments)
     task = stored.task

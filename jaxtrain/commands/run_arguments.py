@@ -78,6 +78,15 @@ def protect_data(output: Path, stored: "StoredRun", *inputs: str | Path) -> None
             )
 
 
+def open_stored(arguments: argparse.Namespace) -> "StoredRun":
+    """The run that the arguments of `add_run` name."""
+    from jaxtrain.runs.opening import open_run
+
+    return open_run(
+        arguments.workdir, arguments.step, arguments.overrides, trust_code=arguments.trust_code
+    )
+
+
 def open_with_split(
     arguments: argparse.Namespace, member: Path | None = None
 ) -> tuple["StoredRun", str]:

@@ -10,7 +10,7 @@ import argparse
 from pathlib import Path
 
 from jaxtrain.commands.arguments import add_run
-from jaxtrain.commands.run_arguments import add_overwrite, guarded, protect_data
+from jaxtrain.commands.run_arguments import add_overwrite, guarded, open_stored, protect_data
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,10 +25,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from jaxtrain.console import log
     from jaxtrain.results.tables import as_json, print_table, write_table
-    from jaxtrain.runs.opening import open_run
     from jaxtrain.systems.dnw.wiring import Wiring
 
-    stored = open_run(arguments.workdir, arguments.step, trust_code=arguments.trust_code)
+    stored = open_stored(arguments)
     if arguments.output:
         protect_data(arguments.output, stored)
     wiring = Wiring(stored)

@@ -20,6 +20,7 @@ from jaxtrain.commands.run_arguments import (
     add_overwrite,
     add_weights,
     guarded,
+    open_stored,
     positive,
     protect_data,
 )
@@ -53,15 +54,12 @@ def run(arguments: argparse.Namespace) -> None:
     from jaxtrain.console import log
     from jaxtrain.results.files import write_figure
     from jaxtrain.results.tables import as_json, print_table, write_table
-    from jaxtrain.runs.opening import open_run
     from jaxtrain.systems.subspaces.retrieval import retrieve
     from jaxtrain.systems.subspaces.task import Subspaces
 
     if arguments.top_k > _MOST_DRAWN:
         raise UsageError(f"A sheet holds {_MOST_DRAWN} images. Lower --top_k: the table has all.")
-    stored = open_run(
-        arguments.workdir, arguments.step, arguments.overrides, trust_code=arguments.trust_code
-    )
+    stored = open_stored(arguments)
     task = stored.task
     if not isinstance(task, Subspaces):
         raise UsageError(
@@ -71,11 +69,8 @@ def run(arguments: argparse.Namespace) -> None:
     for output in (table, sheet):
         protect_data(output, stored, arguments.source)
     with stored.loaded("Ranking", ema=arguments.ema) as model:
-        source, split, trained = (
-            arguments.source,
-            arguments.split,
-            stored.not_to_score(arguments.split),
-        )
+        source, split = arguments.source, arguments.split
+        trained = stored.not_to_score(split)
         report = retrieve(task, model, arguments.query, source, split, arguments.top_k, trained)
 
     ranking = report.tables["ranking"]
