@@ -106,7 +106,7 @@ class Experiment:
             with logging_to(self.folder.log(jax.process_index())) as open_log:
                 if not was_finished:
                     open_log()
-                self._report(summaries, rows, folds)
+                self._report(rows, folds)
             write_json(self.folder.summary, summary)
         if was_finished:
             log.info(f"The run in '{self.folder.path}' is finished. --overwrite trains it anew.")
@@ -141,12 +141,7 @@ class Experiment:
         summary |= aggregation.spread(rows, kind, disjoint=kind == "fold")
         return summary | aggregation.ensemble_of(summaries, kind)
 
-    def _report(
-        self,
-        summaries: list[dict[str, Any]],
-        rows: list[aggregation.Scores],
-        folds: cross_validation.Folds | None,
-    ) -> None:
+    def _report(self, rows: list[aggregation.Scores], folds: cross_validation.Folds | None) -> None:
         if any(rows):
             table = aggregation.table(rows, self._kind, disjoint=folds is not None)
             write_table(self.folder.outputs / f"{self._kind}s.csv", table)

@@ -41,7 +41,7 @@ def fit(
         fitting.keep_what_fits()
 
     if mismatch := Mismatch.between(fitting.wanted, fitting.tensors):
-        causes = " ".join(_causes(mismatch, mapping, fitting.tensors))
+        causes = " ".join(_causes(mismatch, mapping))
         raise UsageError(f"The tensors of '{origin}' do not fit the model:\n{mismatch}\n{causes}")
     own = [tensor for tensor in fitting.wanted if tensor.alias_of is None]
     arrays = {t.path: t.from_torch(_widen(fitting.tensors[t.name])) for t in own}
@@ -150,7 +150,7 @@ class _Fitting:
             self.tensors.pop(tensor.name, None)
 
 
-def _causes(mismatch: Mismatch, mapping: Sequence[Tensor], tensors: Tensors) -> Iterator[str]:
+def _causes(mismatch: Mismatch, mapping: Sequence[Tensor]) -> Iterator[str]:
     """The likely ones, each with its remedy."""
     if mismatch.disagreeing:
         yield "The model ties those copies, so the file is of a model that does not, or was edited."

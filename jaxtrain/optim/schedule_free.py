@@ -163,10 +163,7 @@ class AdanWithIdleAverage(Adan):
     """`adan_sf` with `schedule_free` off. The original still stores z, and never moves it."""
 
     def __call__(self, rate: jax.Array) -> optax.GradientTransformation:
-        def keep(changes: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
-            return changes, state
-
-        idle = optax.GradientTransformation(_start_average, keep)
+        idle = optax.GradientTransformation(_start_average, optax.identity().update)
         return optax.chain(super().__call__(rate), idle)
 
     @property

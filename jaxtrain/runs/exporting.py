@@ -122,20 +122,15 @@ def _state_dict(run: StoredRun, arrays: Mapping[str, Any], dtype: str) -> Tensor
 
 
 def _optimizers(run: StoredRun, states: Mapping[str, Any]) -> list[Any]:
-    program, step, rates = run.program, run.checkpoint.record.step, _last_rates(run)
+    program, record = run.program, run.checkpoint.record
     optimizers: list[Any] = []
     for group in program.groups:
         if not isinstance(group.optimizer, optimizer_state.Portable):
             log.warning(f"The optimizer of '{group.name}' has no PyTorch form, so none is written.")
             return []
-        arrays = name_arrays(states[group.name]) if step else {}
-        members, rate = program.members(group), rates.get(group.name)
+        arrays = name_arrays(states[group.name]) if record.step else {}
+        # The last rate, unless the run was imported without anything to tell an epoch's length.
+        rate = float(group.schedule(max(record.step - 1, 0))) if record.steps_per_epoch else None
+        members = program.members(group)
         optimizers.append(optimizer_state.to_torch(group.optimizer, members, arrays, rate))
     return optimizers
-
-
-def _last_rates(run: StoredRun) -> dict[str, float]:
-    """Each group's, unless the run was imported without anything to tell an epoch's length."""
-    record = run.checkpoint.record
-    groups = run.program.groups if record.steps_per_epoch else []
-    return {group.name: float(group.schedule(max(record.step - 1, 0))) for group in groups}

@@ -154,7 +154,10 @@ class RunFolder:
 
     def begin(self, settings: Settings) -> None:
         for leftover in self.checkpoints.glob(".*.partial"):
-            _remove(leftover)
+            if leftover.is_dir() and not leftover.is_symlink():
+                shutil.rmtree(leftover)
+            else:
+                leftover.unlink()
         write_json(self.config, settings.to_json())
         trust.remember(settings.to_json())
 
@@ -259,10 +262,3 @@ def _losses(earlier: Settings, settings: Settings) -> dict[str, str]:
         for key, is_lower in lowered.items()
         if is_lower
     }
-
-
-def _remove(path: Path) -> None:
-    if path.is_dir() and not path.is_symlink():
-        shutil.rmtree(path)
-    else:
-        path.unlink()

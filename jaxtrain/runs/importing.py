@@ -263,7 +263,8 @@ def _measure(
     program: Program, state: TrainState, snapshot: Snapshot, train: Examples | None
 ) -> TrainState:
     """Most files have the statistics of the weights that train, and none of their average."""
-    wanted = state.statistics.get("schedule_free", {})
+    if not (wanted := state.statistics.get("schedule_free")):
+        return state
     saved = {
         t.path: place(t.from_torch(array).astype(wanted[t.path].dtype), wanted[t.path].sharding)
         for t in program.model.tensors
@@ -271,11 +272,7 @@ def _measure(
         if array.shape == t.shape
     }
     if saved.keys() == wanted.keys():
-        return (
-            state._replace(statistics=state.statistics | {"schedule_free": saved})
-            if saved
-            else state
-        )
+        return state._replace(statistics=state.statistics | {"schedule_free": saved})
     if train is None:
         raise UsageError(
             "The batch-norm statistics of the schedule-free average are measured on the training "

@@ -35,7 +35,9 @@ def first_weights(model: ShardedModel) -> Tensors:
     if settings.init_from:
         weights = _load(model, "init_from", settings.init_from)
     for file, tensors in layout.extra_sources().items():
-        own, _ = fit(_in_parts_of(tensors, model.tensors), tensors, settings.finetune, file)
+        parts = set(map(_part, tensors))
+        mapping = [tensor for tensor in model.tensors if _part(tensor.name) in parts]
+        own, _ = fit(mapping, tensors, settings.finetune, file)
         weights |= layout.adopt(own, file)
         log.info(f"Took the weights of '{file}'.")
     if source := settings.finetune.rewind_to:
@@ -123,11 +125,6 @@ def pair_parts(
         {name: array for name, array in tensors.items() if _part(name) not in omitted},
         [f"It has no '{p}'." if p in ours else f"Left out its '{p}'." for p in sorted(lone)],
     )
-
-
-def _in_parts_of(tensors: Tensors, mapping: list[Tensor]) -> list[Tensor]:
-    parts = set(map(_part, tensors))
-    return [tensor for tensor in mapping if _part(tensor.name) in parts]
 
 
 def _part(name: str) -> str:

@@ -107,11 +107,10 @@ class Wandb(Writer):
         if not id_file.exists():
             with replacing(id_file) as temporary:
                 temporary.write_text(secrets.token_hex(8))
-        is_member = settings.fold or settings.bag
         try:
             self._run = wandb.init(
                 project=settings.project,
-                name=f"{folder.parent.name}/{folder.name}" if is_member else folder.name,
+                name=f"{folder.parent.name}/{folder.name}" if settings.is_member else folder.name,
                 notes=settings.desc,
                 config=settings.to_json(),
                 dir=folder,
