@@ -18,7 +18,7 @@ from jaxtrain.optim.sam import friendly_sam
 from jaxtrain.systems.neosr import validation
 from jaxtrain.systems.neosr.checkpoints import RunLayout
 from jaxtrain.systems.neosr.data.paired import PairedData
-from jaxtrain.systems.neosr.degradations import Degrader
+from jaxtrain.systems.neosr.degradations.degrader import Degrader
 from jaxtrain.systems.neosr.losses import ContentLosses, load_constants, whole_batch
 from jaxtrain.systems.neosr.metrics import check_size, create_metrics
 from jaxtrain.systems.neosr.mixing import mix

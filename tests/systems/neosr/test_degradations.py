@@ -11,8 +11,8 @@ from torch.nn import functional
 from jaxtrain.errors import UsageError
 from jaxtrain.systems.neosr.data.degradations import DegradationSettings
 from jaxtrain.systems.neosr.data.kernels import draw_kernels
-from jaxtrain.systems.neosr.degradations import Degrader
 from jaxtrain.systems.neosr.degradations.canvas import MODES, Canvas, blur, rescale
+from jaxtrain.systems.neosr.degradations.degrader import Degrader
 from jaxtrain.systems.neosr.degradations.jpeg import compress
 from jaxtrain.systems.neosr.degradations.noise import add_noise, count_levels, poisson
 from jaxtrain.systems.neosr.degradations.pool import Pool

@@ -1,6 +1,6 @@
 """The settings of the degradations. The host draws the kernels, and the step does the rest."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal, Self, get_args
 
 import pydantic
 
@@ -9,31 +9,10 @@ from jaxtrain.schema import Count, NonNegative, Options, Positive, Probability, 
 KernelKind = Literal[
     "iso", "aniso", "generalized_iso", "generalized_aniso", "plateau_iso", "plateau_aniso"
 ]
-_KINDS: tuple[KernelKind, ...] = (
-    *("iso", "aniso", "generalized_iso"),
-    *("generalized_aniso", "plateau_iso", "plateau_aniso"),
-)
+_KINDS: tuple[KernelKind, ...] = get_args(KernelKind)
 _KIND_WEIGHTS = (0.45, 0.25, 0.12, 0.03, 0.12, 0.03)
 
 Quality = Annotated[float, pydantic.Field(gt=0, le=100)]
-
-
-class Pass(Options):
-    """The settings of one of the two passes, without the endings of their keys."""
-
-    kernel_list: tuple[KernelKind, ...]
-    kernel_prob: tuple[float, ...]
-    sinc_prob: float
-    blur_sigma: tuple[float, float]
-    betag_range: tuple[float, float]
-    betap_range: tuple[float, float]
-    resize_prob: tuple[float, float, float]
-    resize_range: tuple[float, float]
-    gaussian_noise_prob: float
-    noise_range: tuple[float, float]
-    poisson_scale_range: tuple[float, float]
-    gray_noise_prob: float
-    jpeg_range: tuple[float, float]
 
 
 class DegradationSettings(Options):
@@ -103,12 +82,10 @@ class DegradationSettings(Options):
     """The chance of a last sinc filter, at the final size."""
 
     @property
-    def passes(self) -> tuple[Pass, Pass]:
-        first, second = (
-            Pass(**{key: getattr(self, key + ending) for key in Pass.model_fields})
-            for ending in ("", "2")
-        )
-        return first, second
+    def passes(self) -> tuple[Self, Self]:
+        """The settings of each of the two passes, under the keys of the first."""
+        second = {key.removesuffix("2"): value for key, value in self if key.endswith("2")}
+        return self, self.model_copy(update=second)
 
     @pydantic.model_validator(mode="after")
     def _check(self) -> Self:

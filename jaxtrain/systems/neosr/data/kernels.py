@@ -4,7 +4,7 @@ import numpy as np
 from jaxtyping import Float
 from scipy.special import j1
 
-from jaxtrain.systems.neosr.data.degradations import DegradationSettings, KernelKind, Pass
+from jaxtrain.systems.neosr.data.degradations import DegradationSettings, KernelKind
 
 SIDE = 21
 """Every kernel is padded to this."""
@@ -46,7 +46,7 @@ def sinc_kernel(side: int, cutoff: float) -> Kernel:
     return kernel / kernel.sum()
 
 
-def _draw(settings: Pass, rng: np.random.Generator) -> Kernel:
+def _draw(settings: DegradationSettings, rng: np.random.Generator) -> Kernel:
     side = _draw_side(rng)
     if rng.random() < settings.sinc_prob:
         return sinc_kernel(side, rng.uniform(np.pi / (3 if side < 13 else 5), np.pi))

@@ -8,7 +8,7 @@ from flax import nnx
 from jaxtyping import Array, Float, UInt8
 
 from jaxtrain.errors import UsageError
-from jaxtrain.systems.neosr.data.degradations import DegradationSettings, Pass
+from jaxtrain.systems.neosr.data.degradations import DegradationSettings
 from jaxtrain.systems.neosr.degradations.canvas import MODES, Canvas, blur, rescale
 from jaxtrain.systems.neosr.degradations.jpeg import compress
 from jaxtrain.systems.neosr.degradations.noise import add_noise
@@ -68,13 +68,13 @@ def degrade(
     def any_mode() -> Array:
         return jax.random.randint(next(keys), (), 0, len(MODES))
 
-    def resized(canvas: Canvas, base: int, own: Pass, *, by_factor: bool) -> Canvas:
+    def resized(canvas: Canvas, base: int, own: DegradationSettings, *, by_factor: bool) -> Canvas:
         factor, most = _draw_factor(next(keys), own)
         room = math.ceil(base * most)
         size = jnp.full(2, jnp.clip(base * factor, 1, room).astype(int))
         return rescale(canvas, size, any_mode(), side=room, step=1 / factor if by_factor else None)
 
-    def draw_quality(own: Pass) -> Array:
+    def draw_quality(own: DegradationSettings) -> Array:
         return jax.random.uniform(next(keys), (len(gt),), float, *own.jpeg_range)
 
     x = blur(Canvas.of(jnp.moveaxis(gt, -1, 1) / 255), kernels[:, 0])
@@ -93,7 +93,7 @@ def degrade(
     return jnp.round(jnp.moveaxis(x.planes, 1, -1) * 255).clip(0, 255).astype(jnp.uint8)
 
 
-def _draw_factor(key: Array, settings: Pass) -> tuple[Array, float]:
+def _draw_factor(key: Array, settings: DegradationSettings) -> tuple[Array, float]:
     """A factor that enlarges, shrinks or keeps, and the greatest that it can be."""
     ends = (settings.resize_range[1], settings.resize_range[0], 1.0)
     kind_key, amount_key = jax.random.split(key)

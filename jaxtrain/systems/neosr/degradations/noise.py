@@ -4,14 +4,14 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxtrain.systems.neosr.data.degradations import Pass
+from jaxtrain.systems.neosr.data.degradations import DegradationSettings
 from jaxtrain.systems.neosr.degradations.canvas import Canvas
 
 _SMALL_RATE = 8
 _TERMS = 26  # at that rate, a larger count has a chance of 1e-7
 
 
-def add_noise(canvas: Canvas, key: Array, settings: Pass) -> Canvas:
+def add_noise(canvas: Canvas, key: Array, settings: DegradationSettings) -> Canvas:
     kind_key, strength_key, grey_key, field_key = jax.random.split(key, 4)
     planes = canvas.planes
     each = (len(planes), 1, 1, 1)
