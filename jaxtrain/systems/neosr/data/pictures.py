@@ -18,7 +18,7 @@ from jaxtrain.console import log
 from jaxtrain.data import image_headers as headers
 from jaxtrain.data.decoding import Decoder
 from jaxtrain.errors import UsageError
-from jaxtrain.files import replacing
+from jaxtrain.results.files import writing
 
 
 @dataclass(frozen=True)
@@ -115,20 +115,14 @@ def write_picture(picture: Picture, path: Path) -> None:
         pixels = np.rint(pixels / np.float32(257)).astype(np.uint8)
     if picture.dpi and max(picture.dpi) > kind.most_dpi:
         picture = replace(picture, dpi=None)
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(path) as temporary:
-            if pixels.dtype == np.uint16 and kind.name == "PNG":
-                _write_deep_png(pixels, picture, temporary)
-            elif pixels.dtype == np.uint16 and pixels.shape[2] > 1:
-                _write_deep_tiff(pixels, picture, temporary)
-            else:
-                image = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
-                image.save(temporary, kind.name, **kind.options, **_metadata(picture, kind))
-    except OSError as error:
-        raise UsageError(
-            f"Cannot write '{path}': {error.strerror or error}. Choose another --output."
-        ) from None
+    with writing(path) as temporary:
+        if pixels.dtype == np.uint16 and kind.name == "PNG":
+            _write_deep_png(pixels, picture, temporary)
+        elif pixels.dtype == np.uint16 and pixels.shape[2] > 1:
+            _write_deep_tiff(pixels, picture, temporary)
+        else:
+            image = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
+            image.save(temporary, kind.name, **kind.options, **_metadata(picture, kind))
 
 
 def _without_inks(image: Image.Image) -> Image.Image:
@@ -162,17 +156,6 @@ def _is_plain_without_chunks(picture: Picture) -> bool:
     )
 
 
-def _resolution_tags(picture: Picture) -> dict[int, Any]:
-    if not picture.dpi:
-        return {}
-    tags = ExifTags.Base
-    return {
-        tags.XResolution: picture.dpi[0],
-        tags.YResolution: picture.dpi[1],
-        tags.ResolutionUnit: 2,
-    }
-
-
 def _metadata(picture: Picture, kind: _Format) -> dict[str, Any]:
     """As options of Pillow's `save`."""
     options: dict[str, Any] = {"icc_profile": picture.profile}
@@ -181,8 +164,9 @@ def _metadata(picture: Picture, kind: _Format) -> dict[str, Any]:
         for name, content in picture.colour_chunks.items():
             options["pnginfo"].add(name, content)
     if picture.dpi and kind.name == "WEBP":  # which has no other place for it
-        options["exif"] = Image.Exif()
-        options["exif"].update(_resolution_tags(picture))
+        options["exif"] = exif = Image.Exif()
+        exif[ExifTags.Base.XResolution], exif[ExifTags.Base.YResolution] = picture.dpi
+        exif[ExifTags.Base.ResolutionUnit] = 2
     return options | {"dpi": picture.dpi} if picture.dpi else options
 
 

@@ -198,16 +198,6 @@ class Group(nnx.Module):
         return x + self.conv(self.residual_group(x))
 
 
-class PatchEmbed(nnx.Module):
-    """Each pixel is a token, so only the norm is left of it."""
-
-    def __init__(self, dim: int, rngs: nnx.Rngs) -> None:
-        self.norm = LayerNorm(dim, rngs=rngs)
-
-    def __call__(self, x: Maps) -> Maps:
-        return self.norm(x)
-
-
 class Trunk(Generator):
     """`make_blocks` takes a group's heads, and the drop-path rate of each of its blocks."""
 
@@ -222,7 +212,8 @@ class Trunk(Generator):
         rates = drop_path_rates(options.drop_path_rate, options.depths)
         groups = zip(options.heads, rates, strict=True)
         self.conv_first = conv(colours, dim, 3, rngs=rngs)
-        self.patch_embed = PatchEmbed(dim, rngs)
+        # Each pixel is a token, so only the norm is left of it.
+        self.patch_embed = nnx.Dict(norm=LayerNorm(dim, rngs=rngs))
         self.drop = dropout(options.drop_rate, rngs=rngs)
         self.layers = nnx.Sequential(
             *(Group(make_blocks(heads, own), options, rngs) for heads, own in groups)
@@ -237,7 +228,8 @@ class Trunk(Generator):
     def forward(self, x: Maps) -> Maps:
         mean = jnp.array(self.mean)
         x = self.conv_first((x - mean) * self.img_range)
-        x = x + self.conv_after_body(self.norm(self.layers(self.drop(self.patch_embed(x)))))
+        tokens = self.drop(self.patch_embed["norm"](x))
+        x = x + self.conv_after_body(self.norm(self.layers(tokens)))
         return self._head(x) / self.img_range + mean
 
     def _build_head(self, dim: int, colours: int, rngs: nnx.Rngs) -> None:

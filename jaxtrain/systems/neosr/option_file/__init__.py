@@ -11,8 +11,7 @@ from jaxtrain.config.option_schema import OptionFile, without_effect
 from jaxtrain.errors import UsageError
 from jaxtrain.schema import Count, Size, flatten, suggest_key
 from jaxtrain.systems.neosr.data.degradations import DegradationSettings
-from jaxtrain.systems.neosr.option_file import losses, optimizers
-from jaxtrain.systems.neosr.option_file import tables as tables
+from jaxtrain.systems.neosr.option_file import losses, optimizers, tables
 from jaxtrain.systems.neosr.option_file.tables import Table
 
 _METRICS = {f"calculate_{name}": name for name in ("psnr", "ssim", "dists")}
