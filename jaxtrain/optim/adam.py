@@ -9,9 +9,7 @@ import optax
 
 from jaxtrain.interop.optimizer_state import TorchGroup
 from jaxtrain.optim.rule import Arrays, Rule, RuleOptions, bias_correction
-from jaxtrain.schema import (
-    NonNegative,
-)
+from jaxtrain.schema import NonNegative
 
 
 class AdamOptions(RuleOptions):

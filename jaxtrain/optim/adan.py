@@ -8,9 +8,7 @@ import optax
 
 from jaxtrain.interop.optimizer_state import TorchGroup
 from jaxtrain.optim.rule import Arrays, ClippingOptions, Rule, bias_correction
-from jaxtrain.schema import (
-    Fraction,
-)
+from jaxtrain.schema import Fraction
 
 
 class AdanMomentOptions(ClippingOptions):

@@ -12,13 +12,7 @@ import optax
 
 from jaxtrain.interop.mapping import Tensor
 from jaxtrain.interop.optimizer_state import TorchGroup
-from jaxtrain.schema import (
-    Fraction,
-    NonNegative,
-    Options,
-    Positive,
-    Several,
-)
+from jaxtrain.schema import Fraction, NonNegative, Options, Positive, Several
 
 Arrays = dict[str, jax.Array]
 

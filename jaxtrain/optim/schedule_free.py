@@ -14,10 +14,7 @@ import pydantic
 from jaxtrain.interop.optimizer_state import TorchGroup
 from jaxtrain.optim.adan import Adan, AdanMomentOptions, AdanState
 from jaxtrain.optim.rule import Arrays, Rule, RuleOptions, bias_correction, copy
-from jaxtrain.schema import (
-    Count,
-    NonNegative,
-)
+from jaxtrain.schema import Count, NonNegative
 
 
 class ScheduleFreeOptions(RuleOptions):

@@ -9,13 +9,7 @@ from jax.typing import ArrayLike
 
 from jaxtrain.optim.custom import CustomOptions, custom_schedule
 from jaxtrain.plugins import is_plugin
-from jaxtrain.schema import (
-    Count,
-    Positive,
-    Probability,
-    Several,
-    Size,
-)
+from jaxtrain.schema import Count, Positive, Probability, Several, Size
 
 SCHEDULES = "cosine", "constant", "linear", "step", "multistep", "exponential", "cosine_annealing"
 

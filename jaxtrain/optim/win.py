@@ -8,9 +8,7 @@ import optax
 from jaxtrain.interop.optimizer_state import TorchGroup
 from jaxtrain.optim.adam import Adam, AdamOptions
 from jaxtrain.optim.rule import Arrays, ClippingOptions, copy
-from jaxtrain.schema import (
-    Positive,
-)
+from jaxtrain.schema import Positive
 
 
 class WinOptions(AdamOptions, ClippingOptions):

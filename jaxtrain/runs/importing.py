@@ -21,13 +21,7 @@ from jaxtrain.interop.layout import Snapshot, Tensors
 from jaxtrain.runs.checkpoint import name_arrays
 from jaxtrain.runs.folder import RunFolder
 from jaxtrain.runs.import_position import first_rows, place_step
-from jaxtrain.runs.initial import (
-    find_model,
-    pair_parts,
-    read_source,
-    report_frozen,
-    take_weights,
-)
+from jaxtrain.runs.initial import find_model, pair_parts, read_source, report_frozen, take_weights
 from jaxtrain.runs.lock import locked
 from jaxtrain.runs.saving import Saver
 from jaxtrain.settings import Settings

@@ -18,14 +18,7 @@ import orbax.checkpoint as ocp
 from jaxtrain.cluster import job
 from jaxtrain.errors import DivergedError, SaveError
 from jaxtrain.files import sync
-from jaxtrain.runs.checkpoint import (
-    DATA,
-    STATE,
-    UNVALIDATED,
-    name_arrays,
-    seal,
-    storable,
-)
+from jaxtrain.runs.checkpoint import DATA, STATE, UNVALIDATED, name_arrays, seal, storable
 from jaxtrain.runs.folder import RunFolder
 from jaxtrain.training.data_record import DataRecord
 from jaxtrain.training.outputs import Record

@@ -10,12 +10,7 @@ from jaxtrain.systems.neosr.losses.criteria import Images, Scalar
 from jaxtrain.systems.neosr.losses.dists import Dists
 from jaxtrain.systems.neosr.losses.frequency import FrequencyDistribution, ff_loss
 from jaxtrain.systems.neosr.losses.perceptual import Perceptual
-from jaxtrain.systems.neosr.losses.pointwise import (
-    consistency_loss,
-    gan_loss,
-    kl_loss,
-    pixel_loss,
-)
+from jaxtrain.systems.neosr.losses.pointwise import consistency_loss, gan_loss, kl_loss, pixel_loss
 from jaxtrain.systems.neosr.losses.settings import LossSettings
 from jaxtrain.systems.neosr.losses.sliced import msswd_loss
 from jaxtrain.systems.neosr.losses.structure import ldl_loss, mssim_loss, ncc_loss
