@@ -9,13 +9,7 @@ import numpy as np
 from flax import nnx
 
 from jaxtrain.errors import UsageError, abridge
-from jaxtrain.interop.mapping import (
-    Tensor,
-    named_modules,
-    tensor_map,
-    under,
-    variables_by_path,
-)
+from jaxtrain.interop.mapping import Tensor, named_modules, tensor_map, under, variables_by_path
 
 
 def state_dict(model: nnx.Module) -> dict[str, np.ndarray]:
