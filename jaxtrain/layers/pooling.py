@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
-Maps = Float[Array, "batch height width channels"]
+Maps = Float[Array, "batch _height _width _channels"]
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(1, 2, 3))

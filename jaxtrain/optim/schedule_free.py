@@ -14,10 +14,7 @@ import pydantic
 from jaxtrain.interop.optimizer_state import TorchGroup
 from jaxtrain.optim.adan import Adan, AdanMomentOptions, AdanState
 from jaxtrain.optim.rule import Arrays, Rule, RuleOptions, bias_correction, copy
-from jaxtrain.schema import (
-    Count,
-    NonNegative,
-)
+from jaxtrain.schema import Count, NonNegative
 
 
 class ScheduleFreeOptions(RuleOptions):
@@ -163,10 +160,7 @@ class AdanWithIdleAverage(Adan):
     """`adan_sf` with `schedule_free` off. The original still stores z, and never moves it."""
 
     def __call__(self, rate: jax.Array) -> optax.GradientTransformation:
-        def keep(changes: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
-            return changes, state
-
-        idle = optax.GradientTransformation(_start_average, keep)
+        idle = optax.GradientTransformation(_start_average, optax.identity().update)
         return optax.chain(super().__call__(rate), idle)
 
     @property

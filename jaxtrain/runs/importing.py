@@ -21,13 +21,7 @@ from jaxtrain.interop.layout import Snapshot, Tensors
 from jaxtrain.runs.checkpoint import name_arrays
 from jaxtrain.runs.folder import RunFolder
 from jaxtrain.runs.import_position import first_rows, place_step
-from jaxtrain.runs.initial import (
-    find_model,
-    pair_parts,
-    read_source,
-    report_frozen,
-    take_weights,
-)
+from jaxtrain.runs.initial import find_model, pair_parts, read_source, report_frozen, take_weights
 from jaxtrain.runs.lock import locked
 from jaxtrain.runs.saving import Saver
 from jaxtrain.settings import Settings
@@ -263,7 +257,8 @@ def _measure(
     program: Program, state: TrainState, snapshot: Snapshot, train: Examples | None
 ) -> TrainState:
     """Most files have the statistics of the weights that train, and none of their average."""
-    wanted = state.statistics.get("schedule_free", {})
+    if not (wanted := state.statistics.get("schedule_free")):
+        return state
     saved = {
         t.path: place(t.from_torch(array).astype(wanted[t.path].dtype), wanted[t.path].sharding)
         for t in program.model.tensors
@@ -271,11 +266,7 @@ def _measure(
         if array.shape == t.shape
     }
     if saved.keys() == wanted.keys():
-        return (
-            state._replace(statistics=state.statistics | {"schedule_free": saved})
-            if saved
-            else state
-        )
+        return state._replace(statistics=state.statistics | {"schedule_free": saved})
     if train is None:
         raise UsageError(
             "The batch-norm statistics of the schedule-free average are measured on the training "

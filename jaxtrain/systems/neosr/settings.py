@@ -58,6 +58,7 @@ _OPTIMIZER: dict[str, Any] = {
 
 class SuperResolutionSettings(Settings):
     lower_is_better: ClassVar = (*Settings.lower_is_better, "dists")
+    required: ClassVar = {"loss.pixel.weight": 1.0}
 
     batch_size: Size = 8
     """Patches per update, over all devices and accumulation steps."""

@@ -19,7 +19,7 @@ SIZES = {"small": (384, 12), "base": (768, 12), "large": (1024, 24)}
 _PATCH = 14
 _GRID = 37  # the side of the table of positions
 
-Maps = Float[Array, "batch height width channels"]
+Maps = Float[Array, "batch _height _width _channels"]
 
 
 class DinoFeatures(VisionTransformer):

@@ -17,7 +17,7 @@ VGG16 = (2, 2, 3, 3, 3)
 VGG19 = (2, 2, 4, 4, 4)
 WIDTHS = (64, 128, 256, 512, 512)
 
-Maps = Float[Array, "batch height width channels"]
+Maps = Float[Array, "batch _height _width _channels"]
 
 
 def layer_names(depths: Sequence[int]) -> list[str]:

@@ -12,7 +12,7 @@ from jaxtrain.layers.batch_norm import BatchNorm
 from jaxtrain.layers.precision import autocast
 from jaxtrain.layers.standard import fan_in_uniform
 
-Maps = Float[Array, "batch height width nodes"]
+Maps = Float[Array, "batch _height _width _nodes"]
 
 # The PyTorch 1.0 of the published runs drew the scales of its norms from U(0, 1).
 _initial_scale = jax.nn.initializers.uniform(1.0)

@@ -13,7 +13,7 @@ from jaxtyping import Array, Float
 from jaxtrain.layers.standard import at_least_float32, check_images
 from jaxtrain.schema import Options, Size
 
-Maps = Float[Array, "batch height width channels"]
+Maps = Float[Array, "batch _height _width _channels"]
 
 leaky_relu = partial(jax.nn.leaky_relu, negative_slope=0.2)
 
