@@ -21,6 +21,7 @@ from jaxtrain.interop.mapping import tensor_map
 from jaxtrain.interop.state_dict import load_state_dict, state_dict
 from jaxtrain.layers.precision import set_compute_dtype
 from jaxtrain.training.state import Skeleton, split_arrays
+from parity.compiling import jit
 from parity.float64 import widen
 from parity.layers import Trace, error_in_any_layout, tensors_in, to_numpy, trace_nnx, trace_torch
 from parity.report import (
@@ -208,7 +209,7 @@ def check_gradients(
 
     arguments = (*split_arrays(pair.model), pair.inputs)
     with jax.enable_x64(float64):
-        backward = jax.jit(jax.grad(objective, has_aux=True))
+        backward = jit(jax.grad(objective, has_aux=True))
         grads, (losses, buffers) = backward(*(widen(arguments) if float64 else arguments))
         arrays, losses = jax.device_get((grads | buffers, losses))
     ours = {t.name: t.to_torch(arrays[t.path]) for t in tensor_map(pair.model) if t.path in arrays}

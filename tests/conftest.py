@@ -1,7 +1,9 @@
 """Four virtual CPU devices, no network, and compiled programs shared between tests."""
 
+import gc
 import os
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -12,7 +14,7 @@ os.environ.update(
     JAX_PLATFORMS="cpu",
     JAX_NUM_CPU_DEVICES="4",
     JAX_COMPILATION_CACHE_DIR=str(ROOT / ".pytest_cache" / "xla"),
-    JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0.2",
+    JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0.05",
     XLA_FLAGS="--xla_backend_optimization_level=0",  # tiny models spend their time compiling
     PYTHONPATH=str(ROOT),
     XDG_STATE_HOME=str(ROOT / ".pytest_cache" / "state"),
@@ -22,7 +24,9 @@ os.environ.update(
 )
 
 import hypothesis  # noqa: E402
+from matplotlib.figure import Figure  # noqa: E402
 
+from jaxtrain.runs import reporting  # noqa: E402
 from tests import strict  # noqa: E402
 
 strict.check_shapes()
@@ -33,8 +37,30 @@ hypothesis.settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
-    text = "also run what repeats other tests at a larger size, and compile every variant"
+    text = "also run the tests marked slow, and compile every variant at its full size"
     parser.addoption("--thorough", action="store_true", help=text)
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--thorough"):
+        slow = [item for item in items if item.get_closest_marker("slow")]
+        config.hook.pytest_deselected(items=slow)
+        items[:] = [item for item in items if not item.get_closest_marker("slow")]
+    # Each collection would otherwise walk through all that JAX and PyTorch have imported.
+    gc.freeze()
+    gc.set_threshold(50_000)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _blank_curves():
+    """Rendering them takes longer than a tiny run. `test_main.py` sees the real ones."""
+    save = reporting.save_figure
+    with mock.patch.object(
+        reporting,
+        "save_figure",
+        lambda f, path: save(Figure() if path.stem == "curves" else f, path),
+    ):
+        yield
 
 
 @pytest.fixture(autouse=True)

@@ -60,6 +60,7 @@ def test_help_does_not_wait_for_jax():
     }
 
 
+@pytest.mark.slow
 def test_the_main_job_learns_the_digits():
     environment = os.environ | {"JAX_NUM_CPU_DEVICES": "1", "XLA_FLAGS": ""}
     command = [sys.executable, "-m", "jaxtrain.main", "--config=configs/topomoe.py"]

@@ -10,6 +10,7 @@ from jaxtyping import Array, Bool, Float
 
 from jaxtrain.backends.cuda import attention as pallas
 from jaxtrain.backends.cuda import cudnn, kernels
+from jaxtrain.layers.broadcasting import like
 from jaxtrain.layers.locality import on_each_device
 from jaxtrain.layers.standard import at_least_float32
 
@@ -96,12 +97,12 @@ def plain_attention(
     if mask is not None:
         mask = jax.lax.stop_gradient(mask)[:, None]
         bias = mask if bias is None else bias + mask
-    shares = jax.nn.softmax(logits if bias is None else logits + bias)
+    shares = jax.nn.softmax(logits if bias is None else logits + like(logits, bias))
     if kept is not None:
         shares = jnp.where(kept, shares / keep, 0)
     found = {"output": (shares.astype(v.dtype) @ v).swapaxes(-2, -3)}
     if cost is not None:
-        found["cost"] = jnp.sum(jax.lax.stop_gradient(cost) * shares, axis=-1)
+        found["cost"] = jnp.sum(like(shares, jax.lax.stop_gradient(cost)) * shares, axis=-1)
     if entropy:
         found["entropy"] = -jnp.sum(shares * jnp.log(shares + 1e-8), axis=-1)
     return found | {"weights": shares} if weights else found

@@ -6,6 +6,7 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from jaxtrain.errors import UsageError
+from jaxtrain.layers.broadcasting import like
 
 
 class BatchNorm(nnx.Module):
@@ -44,9 +45,9 @@ class BatchNorm(nnx.Module):
             mean, var = self.running_mean[...], self.running_var[...]
         else:
             mean, var = self._measure(y)
-        y = (y - mean) * jax.lax.rsqrt(var + self.eps)
+        y = (y - like(y, mean)) * like(y, jax.lax.rsqrt(var + self.eps))
         if self.affine:
-            y = y * self.weight[...] + self.bias[...]
+            y = y * like(y, self.weight[...]) + like(y, self.bias[...])
         return y.astype(x.dtype)
 
     def _measure(self, x: Array) -> tuple[Array, Array]:

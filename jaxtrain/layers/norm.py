@@ -11,6 +11,7 @@ from jax.typing import DTypeLike
 
 from jaxtrain.backends.cuda import kernels
 from jaxtrain.backends.cuda import norm as pallas
+from jaxtrain.layers.broadcasting import like
 from jaxtrain.layers.locality import on_each_device
 from jaxtrain.layers.standard import at_least_float32
 
@@ -55,7 +56,8 @@ def plain_norm(
     batch: tuple[Array, Array | None], scale: Array, bias: Array, *, eps: float, dtype: DTypeLike
 ) -> tuple[Array, Array]:
     total = added(*batch)
-    return total, (_standardized(at_least_float32(total), eps) * scale + bias).astype(dtype)
+    y = _standardized(at_least_float32(total), eps)
+    return total, (y * like(y, scale) + like(y, bias)).astype(dtype)
 
 
 def added(x: Array, update: Array | None) -> Array:

@@ -8,6 +8,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
+from jaxtrain.layers.broadcasting import like
 from jaxtrain.layers.precision import autocast
 from jaxtrain.layers.standard import fan_in_uniform
 
@@ -32,7 +33,7 @@ def _project(x: Array, kernel: Array, bias: Array) -> Array:
     rows, cols = x.shape[1] // patch, x.shape[2] // patch
     x = x[:, : rows * patch, : cols * patch]  # a convolution drops the remainder too
     x = rearrange(x, "b (h p) (w q) c -> b h w (p q c)", p=patch, q=patch)
-    return jnp.dot(x, kernel.reshape(-1, dim)) + bias
+    return jnp.dot(x, kernel.reshape(-1, dim)) + like(x, bias)
 
 
 class PatchEmbed(nnx.Module):

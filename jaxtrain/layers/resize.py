@@ -10,6 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from jaxtrain.layers.broadcasting import like
+
 Mode = Literal["bilinear", "bicubic"]
 
 _REACH = {"bilinear": 1, "bicubic": 2}
@@ -29,7 +31,8 @@ def resize(
     x = jnp.asarray(images, jnp.promote_types(images.dtype, jnp.float32))
     for length in reversed(size):  # the width, and with the axes swapped the height
         sources, weights = _taps(x.shape[-2], length, mode, antialias, align_corners)
-        x = jnp.sum(x[..., sources, :] * weights[..., None].astype(x.dtype), axis=-2)
+        taps = x[..., sources, :]
+        x = jnp.sum(taps * like(taps, weights[..., None].astype(x.dtype)), axis=-2)
         x = x.swapaxes(-2, -3)
     return x.astype(images.dtype) if jnp.issubdtype(images.dtype, jnp.floating) else x
 
@@ -48,7 +51,7 @@ def resize_matrix(
     The matrix takes the first `old` inputs to the `new` outputs from `start` on. Its other rows
     mean nothing. `step` is the inverse of PyTorch's `scale_factor`, where that was given.
     """
-    outputs, inputs = jnp.arange(shape[0])[:, None] - start, jnp.arange(shape[1])
+    outputs, inputs = jnp.arange(shape[0])[:, None] - start, jnp.arange(shape[1])[None]
     if mode == "area":
         first, end = outputs * old // new, -(-(outputs + 1) * old // new)
         return ((inputs >= first) & (inputs < end)) / (end - first)

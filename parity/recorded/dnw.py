@@ -26,6 +26,7 @@ from jaxtrain.training.sharded_model import ShardedModel
 from jaxtrain.training.sharding import Partitioner
 from jaxtrain.training.state import Skeleton, split_arrays
 from jaxtrain.training.task import Arrays, HostArrays, RunLength
+from parity.compiling import jit
 from parity.float64 import widen
 from parity.recorded.case import Case
 from parity.recorded.topomoe import NO_DATA, read_batches
@@ -80,7 +81,7 @@ def _forward(case: Case) -> list[Check]:
         adjacencies = {name: graph.adjacency() for name, graph in graphs.items()}
         return loss, (outputs, split_arrays(model)[1], adjacencies)
 
-    backward = jax.jit(jax.grad(objective, has_aux=True))
+    backward = jit(jax.grad(objective, has_aux=True))
     arguments = params, buffers, batch
     grads, (outputs, buffers, adjacencies) = jax.device_get(backward(*arguments))
     if "step_sizes" in outputs:
@@ -130,7 +131,7 @@ def _exact(case: Case, outputs: Mapping[str, Any], *names: str) -> Iterator[Chec
 def _shrink(model: MobileNetV1Like, images: np.ndarray) -> HostArrays:
     options, tensors = without_dead_nodes(model)
     shapes = nnx.eval_shape(lambda: MobileNetV1Like(options, rngs=nnx.Rngs(0)))
-    forward = jax.jit(lambda weights, images: _bind(shapes, weights)(images))
+    forward = jit(lambda weights, images: _bind(shapes, weights)(images))
     logits = np.asarray(forward(from_torch(tensor_map(shapes), tensors), images))
     # The original loses what the removed outputs add to the logits, which we fold into the bias.
     bias = getattr(model.linear, "bias", np.zeros(()))[...]

@@ -19,6 +19,7 @@ from jaxtrain.training.sharded_model import ShardedModel
 from jaxtrain.training.sharding import Partitioner
 from jaxtrain.training.state import split_arrays
 from jaxtrain.training.task import Arrays, RunLength
+from parity.compiling import jit
 from parity.recorded.case import Case, Tensors
 from parity.recorded.topomoe import NO_DATA, read_batches
 from parity.report import Check
@@ -126,7 +127,7 @@ def _lenet(case: Case) -> list[Check]:
         return loss, {"loss": loss, "correct": correct, "output": model(batch["image"])}
 
     params = from_torch(program.model.tensors, case.tensors("state_dict"))
-    grads, outputs = jax.device_get(jax.jit(jax.grad(objective, has_aux=True))(params))
+    grads, outputs = jax.device_get(jit(jax.grad(objective, has_aux=True))(params))
     classes = outputs["output"].argmax(axis=1).reshape(case.expected["fake_target"].shape)
     return [
         *case.check_outputs(outputs | {"fake_target": classes}),
@@ -178,7 +179,7 @@ def _wgan(case: Case) -> list[Check]:
         scores = {"real_score": model.D(batch["target"]), "fake_score": model.D(fake)}
         return loss, {"loss": loss, "fake": fake, "gradient_penalty": metrics["penalty"]} | scores
 
-    backward = jax.jit(jax.grad(objective, has_aux=True))
+    backward = jit(jax.grad(objective, has_aux=True))
     grads, outputs = backward(params, buffers, case.tensors("inputs"))
     checks = case.check_outputs(outputs) + _structure(case, program, prefix)
     return checks if prefix else [*checks, case.check_gradients(_gradients(program, grads))]

@@ -16,6 +16,7 @@ from jaxtrain.systems.subspaces.query import parse_query
 from jaxtrain.training.sharded_model import outline
 from jaxtrain.training.state import Skeleton, split_arrays
 from jaxtrain.training.task import Arrays
+from parity.compiling import jit
 from parity.recorded.case import Case
 from parity.report import Check
 
@@ -63,7 +64,7 @@ def _encoder(case: Case) -> list[Check]:
         statistics = {path.replace(".", "_"): a for path, a in split_arrays(model)[1].items()}
         return loss, {"output": output, "loss": loss} | norms | statistics
 
-    grads, outputs = jax.jit(jax.grad(objective, has_aux=True))(params, buffers, images)
+    grads, outputs = jit(jax.grad(objective, has_aux=True))(params, buffers, images)
     gradients = {t.name: t.to_torch(grads[t.path]) for t in mapping if t.is_parameter}
     parameters = sum(array.size for array in params.values())
     return [

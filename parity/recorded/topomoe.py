@@ -16,6 +16,7 @@ from jaxtrain.training.program import Program
 from jaxtrain.training.sharded_model import ShardedModel
 from jaxtrain.training.sharding import Partitioner
 from jaxtrain.training.task import Arrays, RunLength
+from parity.compiling import jit
 from parity.recorded.case import Case
 from parity.report import Check
 
@@ -70,7 +71,7 @@ def _forward(case: Case) -> list[Check]:
         loss = sum(costs.values(), error)
         return loss, {"logits": logits, "loss": loss} | costs | entropies | probe["experts"]
 
-    grads, outputs = jax.jit(jax.grad(objective, has_aux=True))(params, buffers, batch)
+    grads, outputs = jit(jax.grad(objective, has_aux=True))(params, buffers, batch)
     gradients = {t.name: t.to_torch(grads[t.path]) for t in mapping if t.is_parameter}
     decayed = {t.name for t in mapping if decays(program.task.settings.optimizer, t)}
     parameters = sum(array.size for array in params.values())

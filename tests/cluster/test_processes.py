@@ -92,7 +92,9 @@ def base(request):
 
 
 MLP = pytest.mark.parametrize("base", ["mlp"], indirect=True)
-BOTH = pytest.mark.parametrize("base", ["mlp", "dnw"], indirect=True)
+BOTH = pytest.mark.parametrize(
+    "base", ["mlp", pytest.param("dnw", marks=pytest.mark.slow)], indirect=True
+)
 
 
 @pytest.fixture(scope="module")
@@ -160,6 +162,7 @@ def test_two_processes_give_the_losses_of_one(base, two_processes, one_process):
 
 
 @MLP
+@pytest.mark.slow
 def test_a_run_that_was_killed_twice_and_preempted_ends_bit_identical(
     base, preempted, two_processes
 ):
@@ -177,6 +180,7 @@ def test_a_run_that_was_killed_twice_and_preempted_ends_bit_identical(
 
 
 @MLP
+@pytest.mark.slow
 def test_it_continues_on_one_process_with_another_sharding_and_workers(
     base, preempted, one_process
 ):
@@ -186,6 +190,7 @@ def test_it_continues_on_one_process_with_another_sharding_and_workers(
 
 
 @MLP
+@pytest.mark.slow
 def test_it_continues_on_four_processes(preempted, one_process):
     shutil.copytree(preempted, "run")
     flags = [*tiny.flags(**JOB, sharding="fsdp"), "--workdir=run"]
@@ -194,6 +199,7 @@ def test_it_continues_on_four_processes(preempted, one_process):
     assert_agree_to_rounding("run", one_process)
 
 
+@pytest.mark.slow
 def test_an_exception_in_one_process_ends_all_with_its_cause():
     flags = [*tiny.flags(**HYBRID), "--workdir=run"]
     statuses, outputs = launch("flags", ["none", "raise@step=3"], flags)
@@ -203,6 +209,7 @@ def test_an_exception_in_one_process_ends_all_with_its_cause():
     assert "Traceback" in outputs[1]
 
 
+@pytest.mark.slow
 def test_a_long_validation_is_cut_short_and_a_peer_that_is_out_of_memory_or_stuck_is_named():
     # In small batches, the validation lasts long enough for the request to reach both within it.
     flags = [*tiny.flags(**HYBRID | {"eval_batch_size": 4}), "--workdir=run"]
@@ -220,6 +227,7 @@ def test_a_long_validation_is_cut_short_and_a_peer_that_is_out_of_memory_or_stuc
     assert [row["step"] for row in tiny.rows("run", "val")] == [11]
 
 
+@pytest.mark.slow
 def test_processes_meet_despite_a_proxy_and_report_a_folder_that_is_not_shared(monkeypatch):
     folders = [["--workdir=here"], ["--workdir=there"]]
     with socket.create_server(("127.0.0.1", 0)) as silent:

@@ -32,7 +32,7 @@ def test_every_bad_row_of_a_table_is_listed(capsys):
     assert tiny.command("check-data", "labels.csv") == 2
     out = capsys.readouterr().out
     assert [out.count(f"line {line}:") for line in range(2, 7)] == [0, 0, 1, 1, 1]
-    assert "share the groups p" in out
+    assert "has the groups p in both" in out
 
 
 def test_what_would_stop_a_run_is_a_problem(capsys):

@@ -37,7 +37,7 @@ def test_each_bag_draws_once_and_with_replacement():
     assert np.array_equal(draw(1), draw(1))
     assert not np.array_equal(draw(1), draw(2))
     assert len(set(draw(1))) / 1442 == pytest.approx(1 - 1 / np.e, abs=0.03)
-    held_back = draw(1, folds=2, fold=1, bag_size=50)
+    held_back = draw(1, folds=2, fold=1, fold_kind="contiguous", bag_size=50)
     assert (len(held_back), held_back.min() >= 721) == (50, True)
 
 

@@ -92,6 +92,7 @@ def test_a_classifier_fits_its_normalisation_on_the_training_part_alone():
     pixels[:4] = 255
     np.savez("images.npz", images=pixels, labels=np.arange(12) % 2)
     overrides = {"data.source": "images.npz", "data.norm": "triple", "folds": 3, "fold": 1}
+    overrides["fold_kind"] = "contiguous"
     task = create_task(jaxtrain.load_config("configs/lenet.py", overrides).to_dict())
     expected = [[pixels[4:].mean()], [pixels[4:].std()]]
     np.testing.assert_allclose(task.statistics()["source"], expected)
@@ -170,7 +171,7 @@ def test_folds_add_up_the_counts_of_their_own_parts_but_not_of_the_test_split():
 
 def test_folds_that_divide_groups_or_hide_a_class_are_warned_of(capsys):
     toys.write_data(groups=np.arange(24) % 5, target=np.arange(24) // 12)
-    Folds(create_task(toys.config(folds=2)), RunFolder("run"))
+    Folds(create_task(toys.config(folds=2, fold_kind="contiguous")), RunFolder("run"))
     warnings = capsys.readouterr().err
     assert "divide groups" in warnings and "every sample of a class" in warnings
     Folds(create_task(toys.config(folds=2, fold_kind="stratified")), RunFolder("run"))
@@ -200,6 +201,7 @@ def test_a_task_with_plain_examples_gets_folds_of_bags():
     assert found["position"].tolist() == found["index"].tolist() == list(range(11))
 
 
+@pytest.mark.slow
 def test_lenet_killed_in_its_third_fold_gives_the_unbroken_table(capsys):
     overrides = {"folds": 5, "epochs": 1, "batch_size": 128, "checkpoint_every": 4}
     overrides |= {"eval_first": False, "keep_initial": False, "tensorboard": False, "figures": ""}

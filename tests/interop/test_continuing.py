@@ -91,7 +91,7 @@ def test_the_imported_weights_compete_for_the_best_and_the_sources_best_is_kept(
 def staleness(run):
     """How far the evaluated batch norm's mean lies from that of its inputs, in deviations."""
     stored = open_run(run)
-    params, buffers = stored.checkpoint.weights(stored.program)
+    params, buffers = stored.weights()
     examples, rng = stored.task.examples("train", training=True), np.random.default_rng(0)
     images = np.stack([examples.load(i, rng)["image"] for i in range(len(examples))])
     inputs = np.reshape(stored.task.normalised({"image": images})["image"], (len(images), -1))
@@ -118,5 +118,5 @@ def test_a_schedule_free_average_has_statistics_of_its_own(capsys):
 def test_a_checkpoint_without_such_statistics_uses_the_models():
     train("old", {"ema_decay": 0.5, "average_statistics": False})
     stored = open_run("old", overrides={"average_statistics": True})
-    _, buffers = stored.checkpoint.weights(stored.program, ema=True)
+    _, buffers = stored.weights(ema=True)
     np.testing.assert_array_equal(buffers["norm.var"], tiny.saved_arrays("old")["buffers/norm.var"])

@@ -124,7 +124,7 @@ def test_wrappers_and_prefixes_come_off(key, prefix):
     ("content", "cause"),
     [
         (torch.nn.Linear(2, 2), "a pickled torch.nn.modules.linear.Linear"),
-        ({"g": {"w": torch.ones(2)}, "d": {"w": torch.ones(2)}}, r"'g' \(dict\), 'd' \(dict\)"),
+        ({"g": {"w": 1}, "d": [2]}, r"'g' \(dict\), 'd' \(list\)"),
         ({}, "holds nothing"),
     ],
 )

@@ -52,7 +52,7 @@ def fitted(entries, tensors, **settings):
         ({"in_chans": 1}, "finetune.adapt_channels"),
         ({"img_size": 4, "patch_size": 2}, "model.patch_size"),
         ({"embed_dim": 16}, "model.embed_dim"),
-        ({"wiring_lambd": 0}, "model.wiring_lambd"),
+        ({"wiring_lambd": 0}, "layers that the other lacks"),
     ],
 )
 def test_a_mismatch_names_its_cause(changes, remedy):

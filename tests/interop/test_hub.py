@@ -37,6 +37,7 @@ def repository(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["timm/resnet18.a1_in1k", "facebook/dinov2-small"])
+@pytest.mark.slow
 def test_a_real_model_reproduces_its_library(name):
     report = check_pretrained(f"hf://{name}")
     assert report.passed, str(report)

@@ -115,12 +115,8 @@ def test_a_checkpoint_may_lack_what_import_fills_in():
     reference, positions = subject.create_reference(), torch.ones(4, 16)
     tensors = dict(reference.named_parameters()) | dict(reference.named_buffers())  # no tied copies
     torch.save(tensors | {"pos_embed": positions}, "mine.pt")
-    _load(
-        reference,
-        Path("mine.pt"),
-        Program(ShardedModel(subject.task, Partitioner.create("data"))),
-        RunLength(1, 1),
-    )
+    model = ShardedModel(subject.task, Partitioner.create("data"))
+    _load(reference, Path("mine.pt"), Program(model, RunLength(1, 1)))
     assert torch.equal(reference.pos_embed, positions)
 
 

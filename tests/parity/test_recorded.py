@@ -11,13 +11,20 @@ from parity.recorded import Case, check_case
 from parity.report import format_checks
 from tests.tiny import RECORDED
 
-LARGE = r"(like_cifar_(dnw|reg_td)|like_imagenet_dnw|mobilenet_cifar)_eval|\w+_tiny(_3s)?"
+# A smaller case covers each of these models.
+LARGE = r"like_\w+_eval|mobilenet_cifar_eval|\w+_tiny(_[23]s)?|continuous_(?!dnw_train)\w+"
 
 
-@pytest.mark.parametrize("path", sorted(RECORDED.rglob("*.npz")), ids=lambda path: path.stem)
-def test_matches_the_original(path, request):
-    if re.fullmatch(LARGE, path.stem) and not request.config.getoption("--thorough"):
-        pytest.skip("a smaller case covers this model")
+@pytest.mark.parametrize(
+    "path",
+    [
+        pytest.param(
+            path, id=path.stem, marks=[pytest.mark.slow] * bool(re.fullmatch(LARGE, path.stem))
+        )
+        for path in sorted(RECORDED.rglob("*.npz"))
+    ],
+)
+def test_matches_the_original(path):
     checks = check_case(Case(path))
     assert checks
     assert all(check.passed for check in checks), format_checks(checks)

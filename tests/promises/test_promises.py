@@ -53,7 +53,7 @@ def test_a_stored_run_opens_whole(name, capsys):
 
 
 @pytest.mark.parametrize("name", ["format_1/topomoe", "format_2/dnw"])
-def test_a_stored_run_resumes(name):
+def test_a_stored_run_resumes_with_the_losses_that_it_had(name):
     whole = HERE / name
     run = Path(shutil.copytree(whole, "run"))
     shutil.rmtree(run / "checkpoints/6")
@@ -63,6 +63,18 @@ def test_a_stored_run_resumes(name):
     ours, theirs = (tiny.rows(folder, "val")[-1] for folder in (run, whole))
     assert ours.pop("split") == theirs.pop("split")
     assert ours == pytest.approx(theirs, rel=1e-4)
+
+
+@pytest.mark.parametrize("name", ["format_1/dnw", "format_1/subspaces", "format_1/superres"])
+def test_a_stored_run_trains_on(name):
+    """These have kept only their last checkpoint."""
+    run = Path(shutil.copytree(HERE / name, "run"))
+    before, step = tiny.losses(run), RunFolder(run).steps()[-1]
+    config = jaxtrain.load_config("run/config.json", {"steps": step + 2, "log_every": 1})
+    assert jaxtrain.train(config, run, allow_changes=True)["step"] == step + 2
+    assert f"Resuming after step {step}" in (run / "train.log").read_text()
+    assert tiny.losses(run)[:-2] == before
+    assert tiny.losses(run)[-2:] == pytest.approx([before[-1]] * 2, rel=0.5)
 
 
 def test_the_config_that_began_a_run_finds_it_and_keeps_its_defaults():

@@ -14,13 +14,15 @@ from jaxtrain.data.images import ImageFiles
 from tests import tiny
 from tests.data import samples
 
+SAVING = {"checkpoint_every": 3, "keep_checkpoints": 0}
+
 
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
     """90 images without splits, of which 18 are held out."""
     root = tmp_path_factory.mktemp("known")
     source = str(samples.one_folder(root / "data"))
-    jaxtrain.train(tiny.config(data__source=source, checkpoint_every=3), root / "run")
+    jaxtrain.train(tiny.config(data__source=source, **SAVING), root / "run")
     return root
 
 
@@ -28,12 +30,12 @@ def trained(tmp_path_factory):
 def half_done(trained):
     """A copy of the run, cut back to step 3, and of its data."""
     shutil.copytree(trained / "data", "moved")
-    shutil.copytree(trained / "run", "run", ignore=shutil.ignore_patterns("6", "summary.json"))
-    shutil.rmtree("run/checkpoints/4", ignore_errors=True)
+    shutil.copytree(trained / "run", "run")
+    tiny.rewind("run", 3)
 
 
 def train(*flags, **settings):
-    chosen = {"data__source": "./moved", "checkpoint_every": 3} | settings
+    chosen = {"data__source": "./moved"} | SAVING | settings
     return tiny.command("train", "--workdir=run", *tiny.flags(**chosen), *flags)
 
 

@@ -90,8 +90,8 @@ def test_with_none_intact_nothing_is_touched(run):
 
 def test_a_newer_format_is_refused_by_name(run):
     path = run / "checkpoints/6/checkpoint.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 2}))
-    with pytest.raises(jaxtrain.UsageError, match=r"checkpoint format 2.*Upgrade jaxtrain"):
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 99}))
+    with pytest.raises(jaxtrain.UsageError, match=r"checkpoint format 99.*Upgrade jaxtrain"):
         jaxtrain.train(tiny.config(**OFTEN), run)
     assert RunFolder(run).steps() == [4, 6]
 

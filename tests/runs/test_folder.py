@@ -100,16 +100,15 @@ def test_a_damaged_config_is_named(run, capsys):
     assert "config.json' is damaged" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("name", ["metrics.jsonl", "train.log"])
-def test_a_full_disk_gets_one_message(run, capsys, name):
+def test_a_full_disk_gets_one_message(run, capsys):
     shutil.rmtree(run / "checkpoints/6")
-    (run / name).unlink()
-    full = "/dev/full"
+    (run / "train.log").unlink()
+    (run / "train.log").symlink_to("/dev/full")
     opened = Path.open
 
     def open_full(path, mode="r", *args, **kwargs):
-        is_full = path.name == name and mode[0] in "aw"
-        return opened(Path(full) if is_full else path, mode, *args, **kwargs)
+        is_full = path.name == "metrics.jsonl" and mode[0] in "aw"
+        return opened(Path("/dev/full") if is_full else path, mode, *args, **kwargs)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Path, "open", open_full)

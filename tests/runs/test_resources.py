@@ -34,7 +34,7 @@ def test_so_does_any_other_command(monkeypatch, capsys):
 
 
 def test_a_small_dev_shm_is_refused_before_the_workers_start(monkeypatch):
-    monkeypatch.setattr(memory, "_free_shared", lambda: 10_000)
+    monkeypatch.setattr(memory, "free_shared", lambda: 10_000)
     with pytest.raises(jaxtrain.UsageError, match=r"/dev/shm.*--shm-size.*'data.workers' to 0"):
         jaxtrain.train(tiny.config(data__workers=2), "run")
     assert not Path("run").exists()
@@ -45,7 +45,7 @@ def test_a_failure_of_nccl_is_traced_to_a_small_dev_shm(monkeypatch):
         raise jax.errors.JaxRuntimeError("INTERNAL: NCCL operation failed: unhandled system error")
 
     fail_in_the_step(monkeypatch, fail)
-    monkeypatch.setattr(memory, "_free_shared", lambda: 2**26)
+    monkeypatch.setattr(memory, "free_shared", lambda: 2**26)
     with pytest.raises(jaxtrain.UsageError, match=r"only 64 MiB free.*--shm-size"):
         jaxtrain.train(tiny.config(), "run")
 
@@ -59,7 +59,7 @@ def test_a_folder_is_claimed_where_a_locked_file_cannot_be_read(monkeypatch):
         return read_text(path, *args, **options)
 
     monkeypatch.setattr(Path, "read_text", as_on_smb)
-    monkeypatch.setattr(claim, "_VISIBLE_WITHIN_SECONDS", 0)
+    monkeypatch.setattr(lock, "_VISIBLE_WITHIN_SECONDS", 0)
     refused = pytest.raises(jaxtrain.UsageError, match=r"in use by process \d+ on")
     with lock.locked_by_job(Path("run")), refused, lock.locked_by_job(Path("run")):
         pass

@@ -48,7 +48,7 @@ def test_the_folder_has_what_the_manual_says(unbroken):
     assert summary["parameters"] == 192 * 16 + 2 * 16 + 17 * 10
     assert "3,274 parameters" in (unbroken / "train.log").read_text()
     record = json.loads((unbroken / "checkpoints/6/checkpoint.json").read_text())
-    assert record["format_version"] == 1
+    assert record["format_version"] == 2
     assert record["config"] == json.loads((unbroken / "config.json").read_text())
     assert record["description"]["classes"] == list("0123456789")
     assert record["description"]["preprocessing"]["size"] == 8

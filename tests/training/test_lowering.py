@@ -42,6 +42,7 @@ def collectives(fsdp):
     return {"found": found, "sharded": sharded, "parameters": sum(a.size for a in state)}
 
 
+@pytest.mark.slow
 def test_the_collectives_of_eight_devices():
     command = [sys.executable, "-m", "tests.training.test_lowering"]
     output = subprocess.check_output(command, env=os.environ | {"JAX_NUM_CPU_DEVICES": "8"})

@@ -78,8 +78,8 @@ def _score(
     name: str,
     compare: Callable[[Levels, Levels], float],
     settings: ScoreSettings,
-    output: Image,
-    target: Image,
+    output: np.ndarray,
+    target: np.ndarray,
 ) -> float:
     if output.shape != target.shape or not output.dtype == target.dtype == np.uint8:
         raise ValueError(

@@ -27,7 +27,7 @@ class Memory(nnx.Module):
 
     def store(
         self,
-        step: Int[Array, ""],
+        step: Int[Array, ""] | int,
         steps_per_epoch: int,
         labels: Bool[Array, "batch labels"],
         embeddings: Float[Array, "batch dim"],

@@ -79,4 +79,4 @@ def _mixed_linear(x: Array, kernel: Array, bias: Array | None, maps: Array) -> A
     else:
         outputs = jnp.einsum("bni,eio->bneo", x, kernel.astype(x.dtype))
         y = jnp.einsum("bneo,ne->bno", outputs, maps.astype(x.dtype))
-    return y if bias is None else y + mix_experts(maps, bias, x.dtype)
+    return y if bias is None else y + mix_experts(maps, bias, x.dtype)[None]

@@ -121,7 +121,7 @@ class TopoMoE(nnx.Module):
                 f"width, channels) = (batch, {', '.join(map(str, self.image_shape))})."
             )
         grid = self.pos_embed[...].reshape(-1, self.pos_embed.shape[-1])
-        x = self.patch_embed(images) + grid
+        x = self.patch_embed(images) + grid[None]
         for index, stage in enumerate(self.stages):
             x, grid = stage(x, grid, probe.at(f"stages.{index}"))
         x = self.norm(x)

@@ -9,10 +9,11 @@ from einops import reduce, repeat
 from flax import nnx
 from jaxtyping import Array, Float
 
+from jaxtrain.layers.broadcasting import like
 from jaxtrain.layers.probe import Probe
 from jaxtrain.layers.standard import small_normal, unit
 
-Grid = Float[Array, "positions dim"]
+Grid = Float[Array, "_positions dim"]
 
 
 class SoftPool(nnx.Module):
@@ -61,7 +62,7 @@ class WiringCost(nnx.Module):
         self.strength = strength
 
     def of_rows(self, weights: Float[Array, "... queries keys"]) -> Float[Array, "... queries"]:
-        return jnp.sum(self.weight[...] * weights, axis=-1)
+        return jnp.sum(like(weights, self.weight[...]) * weights, axis=-1)
 
     def charge(self, rows: Callable[[], Float[Array, "batch ... queries"]], probe: Probe) -> None:
         """Record the loss of each example, from the costs of its rows of weights."""

@@ -22,7 +22,7 @@ def mix_images(
     if cutmix:
         masks.append(_outside_box(cutmix_key, cutmix, size))
     keep = jax.random.choice(choice_key, jnp.stack(masks))
-    keep = jnp.where(jax.random.bernoulli(apply_key, prob), keep, 1.0)[..., None]
+    keep = jnp.where(jax.random.bernoulli(apply_key, prob), keep, 1.0)[None, ..., None]
     return keep * images + (1 - keep) * partners(images), keep.mean()
 
 

@@ -14,6 +14,7 @@ from jaxtrain.models.registry import create_model
 from jaxtrain.systems.neosr.models.network import Buffer
 from jaxtrain.training.state import Skeleton, split_arrays
 from jaxtrain.training.task import Arrays
+from parity.compiling import jit
 from parity.recorded.case import Case
 from parity.report import OUTPUT_BOUND, Check, relative_error, worst
 
@@ -42,11 +43,11 @@ def run(case: Case) -> list[Check]:
 
     arguments = params, buffers, np.moveaxis(case.tensors("inputs")["image"], 1, -1)
     if case.meta.get("gradients"):
-        grads, outputs = jax.jit(jax.grad(objective, has_aux=True))(*arguments)
+        grads, outputs = jit(jax.grad(objective, has_aux=True))(*arguments)
         gradients = {t.name: t.to_torch(grads[t.path]) for t in mapping if t.is_parameter}
         checks = [*case.check_outputs(outputs), case.check_gradients(gradients)]
     else:
-        checks = case.check_outputs(jax.jit(objective)(*arguments)[1])
+        checks = case.check_outputs(jit(objective)(*arguments)[1])
     if fixed := list(skeleton.outlines(Buffer)):
         checks.append(_check_fresh(create, {path: buffers[path] for path in fixed}))
     parameters = sum(array.size for array in params.values())

@@ -27,10 +27,11 @@ CASES = [
 ]
 
 
-@pytest.mark.parametrize("path", CASES, ids=lambda path: path.stem)
-def test_the_kernels_match_the_originals(path, request, monkeypatch):
-    if path.stem not in QUICK and not request.config.getoption("--thorough"):
-        pytest.skip("other cases cover these kernels")
+@pytest.mark.parametrize(
+    "path",
+    [pytest.param(p, id=p.stem, marks=[pytest.mark.slow] * (p.stem not in QUICK)) for p in CASES],
+)
+def test_the_kernels_match_the_originals(path, monkeypatch):
     kernels = fused()
     monkeypatch.setattr(Kernels, "choose", lambda *_, **__: kernels)
     with kernels.use():
@@ -39,6 +40,7 @@ def test_the_kernels_match_the_originals(path, request, monkeypatch):
     assert checks and all(check.passed for check in checks), format_checks(checks)
 
 
+@pytest.mark.slow
 def test_a_sharded_run_follows_the_plain_one():
     more = {"model__img_size": 16, "batch_size": 64, "accum_steps": 2, "remat": True}
     more |= {"sharding": "fsdp", "data__val_split": None, "tensorboard": False}

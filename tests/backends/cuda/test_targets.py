@@ -94,6 +94,7 @@ DYSAMPLE = {"name": "realplksr", "dim": 16, "n_blocks": 1, "kernel_size": 5, "dy
 
 
 @pytest.mark.parametrize("model", [HAT, DYSAMPLE], ids=lambda model: model["name"])
+@pytest.mark.slow
 def test_a_deterministic_step_has_no_loop_over_indices(model):
     config = tiny.config(tiny.SUPERRES, deterministic=True, precision="bfloat16").to_dict()
     jaxtrain.train(config | {"model": model}, dry_run=True, target="h100", hlo="step.hlo")

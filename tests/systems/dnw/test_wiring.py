@@ -55,7 +55,9 @@ def test_validation_counts_the_edges_that_are_new(learned):
 def test_the_picture_shows_each_edge_with_sources_down_the_side():
     edges = np.random.default_rng(0).random((400, 300)) < 0.1
     edges[[0, -1]], edges[:, [0, -1]] = False, False
-    diagnostics.draw({"graph": edges})["adjacency"].savefig("graph.png", dpi=100)
+    diagnostics.WiringDiagnostics().draw({"graph": edges})["adjacency"].savefig(
+        "graph.png", dpi=100
+    )
     white = np.asarray(Image.open("graph.png").convert("L")) > 127
     rows, columns = (np.flatnonzero((~white).sum(axis) > 200) for axis in (1, 0))
     np.testing.assert_array_equal(white[np.ix_(rows, columns)], edges.T)

@@ -51,6 +51,7 @@ def run(tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 def test_the_noise_test_disturbs_the_tiles_and_saves_no_image(run, capsys):
     flags = "--config.noise_passes=2", "--config.noise_std=0.2", "--output=report"
     assert tiny.command("evaluate", run, *flags) == 0

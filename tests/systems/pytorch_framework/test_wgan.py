@@ -19,7 +19,7 @@ SCRIPT = """
 import numpy as np
 from PIL import Image
 from jaxtrain.commands import main
-from jaxtrain.training import curves
+from jaxtrain.runs import curves
 
 curves.draw_curves = lambda *_: curves.Figure()  # slow, and tested elsewhere
 quiet = ["--noconfig.tensorboard", "--noconfig.eval_first", "--config.eval_every=0"]
@@ -35,6 +35,7 @@ main(["predict", "lenet", "samples", "--output=classes.jsonl"])
 """
 
 
+@pytest.mark.slow
 def test_lenet_finds_eight_classes_among_the_samples():
     Path("samples").mkdir()
     # Four devices would each repeat the optimizer's work, and unoptimised code is slow at it.

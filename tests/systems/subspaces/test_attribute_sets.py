@@ -131,4 +131,6 @@ def test_a_damaged_chest_xray_is_named(file, content, message):
 
 def test_the_whole_chest_xray_list_is_cut_where_the_original_cuts_it():
     chest_xray(78_550)
-    assert len(open_source(SourceSettings(source="cxr", skip_broken=True))["val"]()) == 6
+    for allow_overlap, count in ((True, 6), (False, 5)):  # the cut divides one patient's images
+        settings = SourceSettings(source="cxr", skip_broken=True, allow_overlap=allow_overlap)
+        assert len(open_source(settings)["val"]()) == count

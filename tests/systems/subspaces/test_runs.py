@@ -64,6 +64,7 @@ def printed(capsys):
     return json.loads(capsys.readouterr().out.splitlines()[-1])
 
 
+@pytest.mark.slow
 def test_the_default_recipe_separates_the_minterms(run):
     rows = tiny.rows(run, "val")
     assert rows[-1]["accuracy"] > 90

@@ -103,8 +103,8 @@ def test_a_file_of_another_kind_gets_one_short_message(text, kind):
 def test_a_checkpoint_starts_the_weights(capsys):
     job = settings(JOB + "checkpoint: old.pt\nrestart: true\nstrict_load: false\n")
     assert (job.init_from, job.finetune.partial, capsys.readouterr().err) == ("old.pt", True, "")
-    settings(JOB + "checkpoint: old.pt\n")
-    assert "jaxtrain import old.pt" in capsys.readouterr().err
+    assert not job.init_resumes
+    assert settings(JOB + "checkpoint: old.pt\n").init_resumes
 
 
 def test_figures_are_chosen_by_a_file_of_their_own():

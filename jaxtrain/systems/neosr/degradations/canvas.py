@@ -25,7 +25,7 @@ class Canvas(NamedTuple):
 
     def inside(self) -> Bool[Array, "rows columns"]:
         rows, columns = (jnp.arange(length) for length in self.planes.shape[2:])
-        return (rows[:, None] < self.size[0]) & (columns < self.size[1])
+        return (rows[:, None] < self.size[0]) & (columns[None] < self.size[1])
 
 
 def blur(canvas: Canvas, kernels: Float[Array, "batch side side"]) -> Canvas:

@@ -58,11 +58,13 @@ def compress(canvas: Canvas, quality: Float[Array, " batch"]) -> Canvas:
 def _quantised(planes: Array, table: np.ndarray, factor: Array) -> Array:
     blocks = rearrange(planes, "b c (h i) (w j) -> b c h w (i j)", i=8, j=8)
     # Transposed, as in the originals, though not in JPEG files.
-    steps = table.T.ravel() * factor[:, None, None, None, None]
+    steps = table.T.reshape(1, 1, 1, 1, -1) * factor[:, None, None, None, None]
     blocks = _product(jnp.round(_product(blocks, _BLOCK_DCT.T) / steps) * steps, _BLOCK_DCT)
     return rearrange(blocks, "b c h w (i j) -> b c (h i) (w j)", i=8)
 
 
 def _mixed(matrix: np.ndarray, planes: Array) -> Array:
     """Three products, which fuse with their neighbours where a matrix product would not."""
-    return sum((matrix[:, c, None, None] * planes[:, c, None] for c in range(3)), jnp.float32(0))
+    return sum(
+        (matrix[None, :, c, None, None] * planes[:, c, None] for c in range(3)), jnp.float32(0)
+    )

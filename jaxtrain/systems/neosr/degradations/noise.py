@@ -2,7 +2,7 @@
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, UInt8
 
 from jaxtrain.systems.neosr.data.degradations import DegradationSettings
 from jaxtrain.systems.neosr.degradations.canvas import Canvas
@@ -48,7 +48,7 @@ def poisson(rate: Float[Array, "*shape"], normal: Float[Array, "*shape"]) -> Flo
     return jnp.where(rate < _SMALL_RATE, small, jnp.floor(large).clip(0))
 
 
-def count_levels(levels: Int[Array, "batch c h w"], inside: Bool[Array, "h w"]) -> Array:
+def count_levels(levels: UInt8[Array, "batch c h w"], inside: Bool[Array, "h w"]) -> Array:
     """How many of the values 0 to 255 each image has. Bit sets need no scatter and no sort."""
     bits = jnp.where(inside, jnp.uint32(1) << (levels % 32).astype(jnp.uint32), 0)
     words = jax.lax.reduce(

@@ -37,7 +37,7 @@ def as_rgb(images: Images) -> Images:
 
 def mix(images: Images, matrix: np.ndarray) -> Images:
     """A matrix applied to each colour. As a matrix product, GPUs would round it to TF32."""
-    return jnp.sum(images[..., None, :] * matrix.astype(images.dtype), axis=-1)
+    return jnp.sum(images[..., None, :] * matrix[None, None, None].astype(images.dtype), axis=-1)
 
 
 def to_linear(images: Images) -> Images:

@@ -8,7 +8,7 @@ from jaxtyping import Array, Float
 
 from jaxtrain.layers.standard import unit
 
-Images = Float[Array, "batch height width channels"]
+Images = Float[Array, "batch _height _width _channels"]
 Scalar = Float[Array, ""]
 
 

@@ -14,6 +14,7 @@ from flax import nnx
 from jaxtyping import Array, Complex
 
 from jaxtrain.errors import UsageError
+from jaxtrain.layers.broadcasting import like
 from jaxtrain.layers.locality import on_each_device
 from jaxtrain.layers.variables import Constant
 from jaxtrain.systems.neosr.losses.criteria import Images, Scalar
@@ -103,7 +104,7 @@ class FrequencyDistribution(nnx.Module):
     def _maps(self, images: Images) -> list[Images]:
         settings = self.settings
         if settings.model == "vgg" or settings.dino_norm:
-            images = (images - _IMAGENET_MEAN) / _IMAGENET_STD
+            images = (images - like(images, _IMAGENET_MEAN)) / like(images, _IMAGENET_STD)
         weights = settings.vgg_weights if settings.model == "vgg" else settings.dino_weights
         return [w * x for w, x in zip(weights, self.network.feature_maps(images), strict=True)]
 

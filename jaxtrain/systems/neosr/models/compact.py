@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import pydantic
 from flax import nnx
 
+from jaxtrain.layers.broadcasting import like
 from jaxtrain.layers.pixel_shuffle import pixel_shuffle, repeat_pixels
 from jaxtrain.layers.standard import Activation, conv
 from jaxtrain.schema import Count, Size
@@ -40,7 +41,7 @@ class PReLU(nnx.Module):
         self.weight = nnx.Param(jnp.full(channels, 0.25, jnp.float32))
 
     def __call__(self, x: Maps) -> Maps:
-        return jnp.where(x > 0, x, self.weight[...].astype(x.dtype) * x)
+        return jnp.where(x > 0, x, like(x, self.weight[...].astype(x.dtype)) * x)
 
 
 class Compact(Generator):

@@ -10,6 +10,7 @@ from flax import nnx
 from jax.scipy.ndimage import map_coordinates
 from jaxtyping import Array, Float
 
+from jaxtrain.layers.broadcasting import like
 from jaxtrain.layers.standard import at_least_float32, conv, small_normal
 from jaxtrain.systems.neosr.models.network import Buffer, Maps
 
@@ -38,21 +39,25 @@ class DySample(nnx.Module):
         kernel = rearrange(self.end_conv.kernel[...], "1 1 (g c) o -> g c o", g=self.groups)
         shares = _sample(jnp.einsum("bghwc,gco->bghwo", x, kernel), positions)
         assert self.end_conv.bias is not None
-        return shares.sum(axis=1) + self.end_conv.bias[...]
+        return shares.sum(axis=1) + self.end_conv.bias[...][None, None, None]
 
     def _positions(self, x: Maps) -> Float[Array, "batch groups 2 H W"]:
         """The row and column at which each output pixel is read. Half precision would blur them."""
         offsets = at_least_float32(0.5 * self.offset(x) * jax.nn.sigmoid(self.scope(x)))
-        offsets += self.init_pos[...].reshape(-1)
+        offsets += self.init_pos[...].reshape(1, 1, 1, -1)
         sizes = {"xy": 2, "i": self.factor, "j": self.factor}
         dx, dy = rearrange(offsets, "b h w (xy g i j) -> xy b g (h i) (w j)", **sizes)
         rows, columns = (jnp.arange(side) // self.factor for side in dx.shape[-2:])
-        return jnp.stack([rows[:, None] + dy, columns + dx], axis=2)
+        return jnp.stack([like(dy, rows[:, None]) + dy, like(dx, columns) + dx], axis=2)
 
 
-@jax.vmap
-@jax.vmap
-@partial(jax.vmap, in_axes=(-1, None), out_axes=-1)
-def _sample(plane: Float[Array, "h w"], positions: Float[Array, "2 H W"]) -> Float[Array, "H W"]:
-    """Bilinear, with the border repeated. It is mapped over the batch, groups and channels."""
-    return map_coordinates(plane, list(positions), order=1, mode="nearest")
+def _sample(
+    x: Float[Array, "batch groups h w c"], positions: Float[Array, "batch groups 2 H W"]
+) -> Float[Array, "batch groups H W c"]:
+    """Bilinear, with the border repeated."""
+
+    @partial(jax.vmap, in_axes=(-1, None), out_axes=-1)
+    def of_plane(plane: Array, positions: Array) -> Array:
+        return map_coordinates(plane, list(positions), order=1, mode="nearest")
+
+    return jax.vmap(jax.vmap(of_plane))(x, positions)

@@ -226,7 +226,7 @@ class Trunk(Generator):
         self.img_range = options.img_range
 
     def forward(self, x: Maps) -> Maps:
-        mean = jnp.array(self.mean)
+        mean = jnp.array(self.mean, ndmin=4)
         x = self.conv_first((x - mean) * self.img_range)
         tokens = self.drop(self.patch_embed["norm"](x))
         x = x + self.conv_after_body(self.norm(self.layers(tokens)))

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Int
 
 from jaxtrain.systems.neosr.models.network import Maps
 
-Windows = Float[Array, "batch windows pixels channels"]
+Windows = Float[Array, "batch windows _pixels channels"]
 
 
 def split_windows(x: Maps, window: int) -> Windows:
@@ -62,5 +62,5 @@ def _offsets(window: int, reach: int) -> Int[np.ndarray, "2 queries keys"]:
 def shift_mask(height: int, width: int, window: int) -> Float[Array, "windows queries keys"]:
     """−100 between pixels that only meet because the map was rolled by half a window."""
     below, beyond = (jnp.arange(side) >= side - window // 2 for side in (height, width))
-    regions = split_windows((2 * below[:, None] + beyond)[None, :, :, None], window)[0]
+    regions = split_windows((2.0 * below[:, None] + beyond[None])[None, :, :, None], window)[0]
     return jnp.float32(-100) * (regions != regions.mT)
