@@ -9,6 +9,7 @@ from pathlib import Path
 
 import jax
 import pytest
+from PIL import Image
 
 from tests import tiny
 
@@ -68,6 +69,7 @@ def test_the_main_job_learns_the_digits():
     assert result.returncode == 0, result.stderr
     (run,) = Path("runs").glob("topomoe-*")
     assert json.loads((run / "summary.json").read_text())["last"]["accuracy"] >= 90
+    assert len(Image.open(run / "figures/curves.png").getcolors(2**24)) > 100
     assert "images/s" in result.stderr
     assert "\x1b" not in result.stderr
 

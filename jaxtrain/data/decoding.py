@@ -154,7 +154,8 @@ class Decoder:
 
     def turns(self, jpeg: bytes) -> bool:
         """Whether decoding will turn or mirror it. Most files are spared a look at their header."""
-        return self.exif and b"\xff\xe1" in jpeg and self.orientation(jpeg) != 1
+        may_turn = self.exif and (b"Exif\0\0" in jpeg or b"tiff:Orientation" in jpeg)
+        return may_turn and self.orientation(jpeg) != 1
 
     def orientation(self, stored: str | bytes) -> object:
         """The EXIF value that decoding under `exif` applies. 1 is upright."""

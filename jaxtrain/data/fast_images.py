@@ -66,7 +66,7 @@ class ArrayImage:
         channels, (left, top, right, bottom) = self.pixels.shape[2], box or (0, 0, *self.size)
         if not (_HAS_SIMD_RESIZE and resample.name in _FILTERS):
             image = Image.fromarray(self.pixels[..., 0] if channels == 1 else self.pixels)
-            return ArrayImage(np.atleast_3d(image.resize(size, resample, box)))
+            return ArrayImage(_pixels(image.resize(size, resample, box)))
         x, y = math.floor(left), math.floor(top)
         part = self.pixels[y : math.ceil(bottom), x : math.ceil(right)]
         kind = simd.PixelType.U8 if channels == 1 else simd.PixelType.U8x3
@@ -90,7 +90,7 @@ class ArrayDecoder:
                 if image := self._plain_jpeg(stored, shrink):
                     return image
         other = self.decode(stored, name, shrink)
-        return ArrayImage(np.atleast_3d(other), {FULL_SIZE: other.info.get(FULL_SIZE, other.size)})
+        return ArrayImage(_pixels(other), {FULL_SIZE: other.info.get(FULL_SIZE, other.size)})
 
     def _plain_jpeg(self, stored: str | bytes, shrink: Shrink | None) -> ArrayImage | None:
         if not (content := _jpeg_content(stored)):
@@ -109,6 +109,10 @@ class ArrayDecoder:
         # A tiny image has one size under several factors, of which the decoder takes the largest.
         is_exact = min(smallest.values()) >= 8
         return ArrayImage(pixels, {FULL_SIZE: (width, height)}) if is_exact else None
+
+
+def _pixels(image: Image.Image) -> np.ndarray:
+    return np.atleast_3d(np.asarray(image))
 
 
 def _jpeg_content(stored: str | bytes) -> bytes | None:

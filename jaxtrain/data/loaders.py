@@ -17,7 +17,7 @@ FEW_THREADS = 4
 SHARED_MEMORY = Path("/dev/shm")
 
 _MOST_FOR_A_DEVICE = 16
-_FEWEST_WORKERS = 3  # fewer are no faster than threads
+_FEWEST_WORKERS = 2  # one is no faster than threads
 _COPIES_BYTES = 4 * 2**30  # for the workers' copies of the examples, and their caches
 _BATCHES_A_WORKER = 4  # in the making, and in the queues on both sides
 _IMAGES_WORTH_A_WORKER = 512  # it takes seconds to start
@@ -38,6 +38,11 @@ class Host:
         shared = total if is_pinned else allowed
         return max(min(allowed, shared // self.processes), 1)
 
+    @property
+    def free_cores(self) -> int:
+        """The trainer mostly sleeps, so only a larger machine keeps a core for it."""
+        return self.cores - (self.cores > 4)
+
     def for_training(
         self, data: DataSettings, examples: Examples, batch_bytes: int
     ) -> DataSettings:
@@ -45,8 +50,8 @@ class Host:
         workers = (
             self._workers(data, examples, batch_bytes) if data.workers is None else data.workers
         )
-        # Beside workers, a second thread decodes while the first waits for a file.
-        return _with(data, workers, data.threads or (2 if workers else self._threads()))
+        # Within a worker, further threads would mostly contend for Python's lock.
+        return _with(data, workers, data.threads or (1 if workers else self._threads()))
 
     def for_evaluation(
         self, data: DataSettings, examples: Examples, count: int, batch_bytes: int
@@ -71,7 +76,7 @@ class Host:
         return min(max(self.cores * bool(self.accelerators), FEW_THREADS), _MOST_FOR_A_DEVICE)
 
     def _workers(self, data: DataSettings, examples: Examples, batch_bytes: int) -> int:
-        count = min(self.cores - 1, _MOST_FOR_A_DEVICE * self.accelerators)
+        count = min(self.free_cores, _MOST_FOR_A_DEVICE * self.accelerators)
         is_safe = may_start_workers.get() and isinstance(examples, DecodedExamples)
         if count < _FEWEST_WORKERS or not is_safe:
             return 0

@@ -111,7 +111,7 @@ class Packer:
         """Each shard's images, and a name that changes with all that decides its content."""
         images, count = part.images, len(part.images)
         sample = [_stamp(images[i])[0] for i in range(0, count, count // 16 + 1)]
-        fitting = min(_SHARD_BYTES / max(np.mean(sample or [1]), 1), _MOST_IN_A_SHARD)
+        fitting = min(_SHARD_BYTES / max(float(np.mean(sample or [1])), 1), _MOST_IN_A_SHARD)
         # A power of two, so that mending a few images leaves the earlier shards as they are.
         size = 2 ** math.ceil(math.log2(max(fitting, count / _MOST_SHARDS, 1)))
         for number, first in enumerate(range(0, count, size)):

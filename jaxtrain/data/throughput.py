@@ -25,7 +25,7 @@ def describe_throughput(examples: Examples, data: DataSettings) -> str:
     )
     # All threads finish at about the same time, so only whole rounds of them give the rate.
     lanes, count = max(data.workers or 0, 1) * (data.threads or 1), 0
-    with closing(iter(batches)) as loaded:  # type: ignore[type-var]
+    with closing(iter(batches)) as loaded:
         list(itertools.islice(loaded, 2 * lanes))
         start = time.perf_counter()
         while time.perf_counter() - start < _SECONDS and count < _EPOCHS * len(examples):

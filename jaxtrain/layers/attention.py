@@ -96,7 +96,7 @@ def plain_attention(
     logits = at_least_float32(q * scale @ k.mT)
     if mask is not None:
         mask = jax.lax.stop_gradient(mask)[:, None]
-        bias = mask if bias is None else bias + mask
+        bias = mask if bias is None else like(mask, bias) + mask
     shares = jax.nn.softmax(logits if bias is None else logits + like(logits, bias))
     if kept is not None:
         shares = jnp.where(kept, shares / keep, 0)

@@ -40,14 +40,15 @@ class Starvation:
         self._last = None
 
     def _remedies(self) -> list[str]:
-        data, cores, remedies = self._loading, self._host.cores, []
-        if (data.workers or 0) < cores - 1 > 1:
+        data, cores, remedies = self._loading, self._host.free_cores, []
+        if (data.workers or 0) < cores > 1:
             guard = " (a script then needs `if __name__ == '__main__':`)"
             remedies.append(
-                f"set 'data.workers' to {cores - 1}" + guard * (not may_start_workers.get())
+                f"set 'data.workers' to {cores}" + guard * (not may_start_workers.get())
             )
         if getattr(data, "transforms", None) == "pillow":
             remedies.append("set 'data.transforms' to fast")
         if hasattr(data, "transforms") and not is_pack(data.source):
             remedies.append("write the images smaller with `jaxtrain pack --short_side`")
+        remedies.append("raise 'data.threads' if the files are on a network")
         return [*remedies, "give the job more cores or a faster disk"]

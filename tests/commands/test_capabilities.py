@@ -9,7 +9,7 @@ from tests import tiny
 from tests.ensembles import toys
 
 
-class Unrelated(toys.Regression):
+class Unrelated(toys.Mirror):
     def report(self, *arguments):
         pytest.fail("This is the user's own method.")
 

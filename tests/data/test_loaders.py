@@ -39,9 +39,9 @@ def chosen(host, examples=None, batch_bytes=2**20, count=None, is_command=True, 
 
 
 def test_a_gpu_gets_the_free_cores(machine):
-    assert chosen(Host(4)) == (31, 2)
-    assert chosen(Host(1, processes=4)) == (7, 2)
-    assert chosen(Host(1)) == (16, 2)
+    assert chosen(Host(4)) == (31, 1)
+    assert chosen(Host(1, processes=4)) == (7, 1)
+    assert chosen(Host(1)) == (16, 1)
     assert chosen(Host(0)) == (0, 4)
     assert chosen(Host(4), workers=3, threads=5) == (3, 5)
 
@@ -57,7 +57,7 @@ def test_no_worker_starts_unasked_where_it_could_do_harm(machine):
 
 
 def test_evaluation_gets_workers_if_it_is_long_enough(machine):
-    assert chosen(Host(4), count=50_000) == (31, 2)
+    assert chosen(Host(4), count=50_000) == (31, 1)
     assert chosen(Host(4), count=50_000, workers=10, threads=1) == (10, 1)
     assert chosen(Host(4), count=300, workers=10, threads=1) == (0, 16)
 

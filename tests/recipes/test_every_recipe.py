@@ -91,7 +91,6 @@ def test_no_recipe_is_left_out():
     assert {r.name for r in RECIPES} == {path.stem for path in (ROOT / "configs").glob("*.py")}
 
 
-@pytest.mark.slow
 def test_it_learns(recipe, run):
     first, last = (row[recipe.metric] for row in tiny.rows(run, "val"))
     assert recipe.direction * (last - first) > 0.02 * abs(first)

@@ -75,7 +75,9 @@ def _find(path: Path) -> list[tuple[str, str]]:
     if not folders:
         found = [(entry, family_in(entry.name) or WHOLE) for entry in entries]
     elif all(family(folder.name) for folder in folders):
-        found = [(entry, folder.name) for folder in folders for entry in Scan().entries(folder)]
+        found = [
+            (entry, folder.name) for folder in folders for entry in Scan().entries(folder.path)
+        ]
     else:
         return []
     # An archive may lie beside the images that were unpacked from it.

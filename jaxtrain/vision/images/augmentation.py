@@ -24,7 +24,7 @@ _SLOTS = np.array(
         for order in ORDERS
     ]
 )
-_LUMA = np.float32([19595, 38470, 7471]) / 2**16  # ITU-R 601, in Pillow's fixed point
+_LUMA = [weight / 2**16 for weight in (19595, 38470, 7471)]  # ITU-R 601, in Pillow's fixed point
 
 _ERASED_SHARE, _LEAST_ASPECT, _ATTEMPTS = (0.02, 1 / 3), 0.3, 10
 

@@ -50,7 +50,7 @@ def poisson(rate: Float[Array, "*shape"], normal: Float[Array, "*shape"]) -> Flo
 
 def count_levels(levels: UInt8[Array, "batch c h w"], inside: Bool[Array, "h w"]) -> Array:
     """How many of the values 0 to 255 each image has. Bit sets need no scatter and no sort."""
-    bits = jnp.where(inside, jnp.uint32(1) << (levels % 32).astype(jnp.uint32), 0)
+    bits = jnp.where(inside[None, None], jnp.uint32(1) << (levels % 32).astype(jnp.uint32), 0)
     words = jax.lax.reduce(
         [jnp.where(levels // 32 == word, bits, 0) for word in range(8)],
         [jnp.uint32(0)] * 8,

@@ -153,7 +153,7 @@ class SPAN(Generator):
 
     def forward(self, x: Maps) -> Maps:
         if self.no_norm is None:  # the original does not map the output back either
-            x = (x - jnp.array(self.mean)) * self.img_range
+            x = (x - jnp.array(self.mean, ndmin=4)) * self.img_range
         blocks = self.block_1, self.block_2, self.block_3, self.block_4, self.block_5, self.block_6
         return self.upsampler(self.conv_cat(_tap(self, blocks, self.conv_2, self.conv_1(x))))
 
