@@ -9,6 +9,7 @@ import shutil
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import jax
@@ -131,6 +132,6 @@ def _explained(staging: Path, step: int) -> Iterator[None]:
         ) from error
 
 
-@jax.jit
+@partial(jax.jit, compiler_options={"xla_backend_optimization_level": 1})  # the run waits for it
 def _all_finite(arrays: Arrays) -> jax.Array:
     return jnp.all(jnp.stack([jnp.isfinite(array).all() for array in arrays.values()]))
