@@ -48,7 +48,7 @@ def run(arguments: argparse.Namespace) -> None:
     decode = Decoder(exif=False, max_pixels=data.max_pixels, bit_depth=data.bit_depth)
     # Leaving out one side of a pair would orphan the other.
     options = arguments.short_side, arguments.quality, data.skip_broken and not are_paired
-    manifest = Packer(output, decode, *options).write(parts, overwrite=arguments.overwrite)
+    manifest = Packer(output, decode, *options).write(parts, data, overwrite=arguments.overwrite)
     for name, part in (manifest.parts or {}).items():
         images, size = (sum(getattr(s, key) for s in part.shards) for key in ("images", "bytes"))
         left = len(parts[name].images) - images

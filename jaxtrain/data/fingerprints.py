@@ -14,9 +14,8 @@ from typing import Any, Protocol, Self, runtime_checkable
 
 import numpy as np
 
-from jaxtrain.data.images import Images, Subset
-from jaxtrain.data.joining import Concatenated
-from jaxtrain.data.pack_format import PackedImages
+from jaxtrain.data.images import Images
+from jaxtrain.data.joining import locate
 from jaxtrain.data.text import clean
 
 _BUDGET = 2**29
@@ -33,6 +32,8 @@ class Fingerprints:
     """0 where the image was not read."""
     place: str = ""
     """The folder or file of the first image."""
+    shrinking: int = 0
+    """How a pack has shrunk the images. To a score they stay the same, but not to a resume."""
 
     def __len__(self) -> int:
         return len(self.names)
@@ -42,7 +43,7 @@ class Fingerprints:
         empty = np.zeros(0, np.uint64)
         names = np.concatenate([empty, *(part.names for part in parts)])
         contents = np.concatenate([empty, *(part.contents for part in parts)])
-        return cls(names, contents, parts[0].place if parts else "")
+        return cls(names, contents, *([parts[0].place, parts[0].shrinking] if parts else []))
 
     @property
     def is_read(self) -> np.ndarray:
@@ -91,9 +92,10 @@ def fingerprint(images: Images, labels: np.ndarray | None = None) -> Fingerprint
     names = np.fromiter(hashes, np.uint64, count)
 
     # The lowest names, so that two splits read the same of the images that they share.
-    first, (origin, _) = images[0], _origin(images, 0)
-    is_file = isinstance(first, str) or isinstance(origin, PackedImages)
-    whole = [first] if isinstance(first, bytes) else _parts(first)
+    origin, position = locate(images, 0)
+    first = None if hasattr(origin, "content_hash") else origin[position]
+    is_file = first is None or isinstance(first, str)
+    whole = [] if is_file else [first] if isinstance(first, bytes) else _parts(first)
     cost = 3 * _CHUNK if is_file else sum(map(len, whole))
     chosen = np.sort(np.argsort(names, kind="stable")[: _BUDGET // max(cost, _LEAST_COST) + 1])
 
@@ -102,27 +104,32 @@ def fingerprint(images: Images, labels: np.ndarray | None = None) -> Fingerprint
 
     contents = np.zeros(count, np.uint64)
     # Threads hide the latency of a network's file system. Other sources may not be safe in them.
-    with ThreadPoolExecutor(_THREADS if isinstance(first, str) else 1) as pool:
+    with ThreadPoolExecutor(_THREADS if is_file else 1) as pool:
         blocks = pool.map(read, np.array_split(chosen, _THREADS))
         contents[chosen] = np.array([value for block in blocks for value in block], np.uint64)
-    # Smaller copies are the same images to a score, but other data to a run that resumes.
-    names ^= np.uint64(getattr(origin, "short_side", None) or 0)
     name = images.name(0)
-    return Fingerprints(names, contents, name.rpartition("#" if "#" in name else "/")[0])
+    place = name.rpartition("#" if "#" in name else "/")[0]
+    return Fingerprints(names, contents, place, getattr(origin, "shrinking", 0))
 
 
 def content_hash(images: Images, index: int) -> int:
-    """The same for a file, for its bytes, and for its copy of any size in a pack."""
-    images, index = _origin(images, index)
-    if isinstance(images, PackedImages):
-        return int(images.columns["contents"][index])
-    return _hash(*_parts(images[index]))
+    """The same for a file, for its bytes, and for its copy of any size in a pack.
+
+    Images that can give it without reading one whole have a method of this name.
+    """
+    images, index = locate(images, index)
+    if hasattr(images, "content_hash"):
+        return images.content_hash(index)
+    return hash_stored(images[index])
 
 
-def _origin(images: Images, index: int) -> tuple[Images, int]:
-    while isinstance(images, Subset | Concatenated):
-        images, index = images.locate(index)
-    return images, index
+def hash_stored(stored: Any) -> int:
+    return _hash(*_parts(stored))
+
+
+def hash_span(descriptor: int, offset: int, size: int) -> int:
+    """Of an image that lies inside an open file."""
+    return _hash(b"%d" % size, *(os.pread(descriptor, n, offset + at) for at, n in _spans(size)))
 
 
 def _own_name(name: str) -> bytes:
@@ -139,8 +146,8 @@ def _parts(stored: Any) -> list[bytes]:
         return _file_parts(stored)
     if isinstance(stored, Mapping):
         return [part for name in sorted(stored) for part in _parts(stored[name])]
-    if isinstance(stored, bytes):
-        return [b"%d" % len(stored), *(stored[at : at + size] for at, size in _spans(len(stored)))]
+    if isinstance(stored, bytes | memoryview):
+        return [b"%d" % len(stored), *(bytes(stored[at : at + n]) for at, n in _spans(len(stored)))]
     return [np.asarray(stored).tobytes()]
 
 

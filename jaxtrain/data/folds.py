@@ -58,9 +58,10 @@ def assign_folds(settings: Settings, examples: Sized) -> np.ndarray:
         raise UsageError(f"'folds' is {folds}, but there are only {units} {what}. Lower it.")
     if kind == "stratified":
         return _stratified(settings, _strata(examples), groups)
-    if kind == "auto":
-        with suppress(UsageError):  # no labels, or too few samples of each class
+    if kind == "auto" and getattr(examples, "labels", None) is not None:
+        with suppress(UsageError):  # too few samples or groups of each class
             return _stratified(settings, _strata(examples), groups)
+        return _dealt(folds, _strata(examples), np.arange(count) if groups is None else groups)
     return contiguous(count, folds) if groups is None else contiguous(units, folds)[groups]
 
 
@@ -156,6 +157,12 @@ def _strata(examples: Sized) -> np.ndarray:
         return labels
     counts = np.where(labels, labels.sum(axis=0), np.inf)
     return np.where(labels.any(axis=1), counts.argmin(axis=1), labels.shape[1])
+
+
+def _dealt(folds: int, strata: np.ndarray, groups: np.ndarray) -> np.ndarray:
+    """The groups of each class go round the folds, so that no fold holds a class out whole."""
+    _, first = np.unique(groups, return_index=True)
+    return (np.argsort(np.argsort(strata[first], kind="stable")) % folds + 1)[groups]
 
 
 def _stratified(settings: Settings, strata: np.ndarray, groups: np.ndarray | None) -> np.ndarray:

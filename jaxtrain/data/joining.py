@@ -7,7 +7,7 @@ from itertools import accumulate
 import numpy as np
 
 from jaxtrain.data.decoding import Stored
-from jaxtrain.data.images import Images
+from jaxtrain.data.images import Images, Subset
 from jaxtrain.data.labelled import LabelledImages
 from jaxtrain.data.text import natural
 
@@ -33,6 +33,13 @@ class Concatenated:
     def locate(self, index: int) -> tuple[Images, int]:
         number = bisect_right(self._starts, index) - 1
         return self._parts[number], index - self._starts[number]
+
+
+def locate(images: Images, index: int) -> tuple[Images, int]:
+    """The images of the source itself, behind any subsets and joins, and the position there."""
+    while isinstance(images, Subset | Concatenated):
+        images, index = images.locate(index)
+    return images, index
 
 
 def join(parts: Sequence[LabelledImages]) -> LabelledImages:

@@ -64,7 +64,8 @@ class Host:
             if workers := min(chosen.workers or 0, most, self._room_for(data, batch_bytes)):
                 return _with(chosen, workers, chosen.threads)
         # A number of threads that was meant for each of many workers would be too few here.
-        return _with(data, 0, max(data.threads or 0, self._threads()))
+        least = self._threads() if data.workers or not data.threads else 1
+        return _with(data, 0, max(data.threads or 0, least))
 
     def shared_bytes(self, data: DataSettings, batch_bytes: int) -> int:
         """What the workers of this machine need, to hand their batches over."""

@@ -41,8 +41,10 @@ class ImageExamples(DecodedExamples):
     origins: np.ndarray | None = None
     """In joined data, where each is from. An example then says so."""
     shrink: Callable[..., int] | None = None
-    """With `rng`, a `Shrink` that suits the transform. It excludes the cache."""
-    _cache: dict[int, _Decoded] = field(default_factory=dict)
+    """With `rng`, a `Shrink` that suits the transform."""
+    _cache: dict[tuple[int, int], _Decoded] = field(default_factory=dict)
+    _sizes: dict[int, tuple[int, int]] = field(default_factory=dict)
+    """Of the JPEGs that may be in the cache."""
     _broken: set[int] = field(default_factory=set)
 
     def __len__(self) -> int:
@@ -64,6 +66,7 @@ class ImageExamples(DecodedExamples):
             groups=None if self.groups is None else self.groups[indices],
             origins=None if self.origins is None else self.origins[indices],
             _cache={},
+            _sizes={},
             _broken=set(),
         )
 
@@ -91,10 +94,20 @@ class ImageExamples(DecodedExamples):
         )
 
     def _read(self, index: int, shrink: Shrink | None = None) -> _Decoded | None:
-        if index in self._cache:
-            return self._cache[index]
+        def key() -> tuple[int, int]:
+            """The cache must give the pixels that decoding would, whose reduction follows a crop."""
+            size = self._sizes.get(index)
+            return index, min((shrink(size) // 2).bit_length(), 3) if shrink and size else 0
+
+        def noting(size: tuple[int, int]) -> int:
+            if self.cache_bytes:
+                self._sizes[index] = size
+            return shrink(size) if shrink else 1
+
+        if self._cache and (known := self._cache.get(key())):
+            return known
         try:
-            image = self.decode(self.images[index], self.images.name(index), shrink)
+            image = self.decode(self.images[index], self.images.name(index), noting)
         except BrokenImageError as error:
             if not self.skip_broken:
                 raise
@@ -110,7 +123,7 @@ class ImageExamples(DecodedExamples):
         else:
             size = image.width * image.height * (1 if image.mode == "L" else 4)
         with _lock:
-            if size <= self.cache_bytes and index not in self._cache:
-                self._cache[index] = image
+            if size <= self.cache_bytes and key() not in self._cache:
+                self._cache[key()] = image
                 self.cache_bytes -= size
         return image

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pydantic
 
 from jaxtrain import __version__
 from jaxtrain.data.decoding import Stored
@@ -24,6 +25,9 @@ from jaxtrain.schema import Options
 FORMAT_VERSION = 1
 MANIFEST = "pack.json"
 RECORDS, INDEX = ".array_record", ".npz"
+
+BUILT_IN = "image_column", "label_column", "label_separator", "split_column", "group_column"
+"""The settings of a source that a run on its pack can no longer change."""
 
 _NPY_START = b"\x93NUMPY"
 
@@ -47,6 +51,10 @@ class Manifest(Options):
     format_version: int = FORMAT_VERSION
     jaxtrain: str = __version__
     short_side: int | None = None
+    quality: int | None = None
+    """Of the JPEGs that were shrunk."""
+    chosen: dict[str, Any] = pydantic.Field(default={})
+    """Those of `BUILT_IN` that were given."""
     parts: dict[str, PartEntry] | None = None
 
 
@@ -98,7 +106,8 @@ class PackedImages:
     def __init__(self, folder: Path, part: PartEntry) -> None:
         from array_record.python.array_record_data_source import ArrayRecordDataSource
 
-        self.folder, self.short_side = folder, read_manifest(folder).short_side
+        self.folder, manifest = folder, read_manifest(folder)
+        self.shrinking = 1000 * (manifest.short_side or 0) + (manifest.quality or 0)
         indices = [read_index(folder / f"{shard.name}{INDEX}") for shard in part.shards]
         self.columns = {key: np.concatenate([own[key] for own in indices]) for key in indices[0]}
         self._names = self.columns.pop("names").tobytes()
@@ -108,6 +117,7 @@ class PackedImages:
             self._records: Any = ArrayRecordDataSource(paths)
         except (RuntimeError, ValueError) as error:
             raise damaged(folder, f"its records cannot be opened ({headline(error)})") from None
+        self._mean_bytes = sum(shard.bytes for shard in part.shards) // max(len(self), 1)
         if not len(self._records) == len(self) == sum(shard.images for shard in part.shards):
             raise damaged(folder, f"it has {len(self._records):,} records for {len(self):,} images")
 
@@ -120,6 +130,12 @@ class PackedImages:
         except (RuntimeError, ValueError, IndexError):
             raise damaged(self.folder, f"the record of '{self.name(index)}' has changed") from None
         return np.load(io.BytesIO(record)) if record.startswith(_NPY_START) else record
+
+    def content_hash(self, index: int) -> int:
+        return int(self.columns["contents"][index])
+
+    def stamp(self, index: int) -> tuple[int, object]:
+        return self._mean_bytes, (self.content_hash(index), self.shrinking)
 
     def name(self, index: int) -> str:
         """The one that its source gave it."""

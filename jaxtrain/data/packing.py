@@ -14,17 +14,19 @@ import filelock
 import numpy as np
 from PIL import ExifTags, Image
 
-from jaxtrain.console import log
+from jaxtrain.console import log, progress_bar
 from jaxtrain.data import pack_format as packs
 from jaxtrain.data.bit_depth import depth_problems
 from jaxtrain.data.dataset import Dataset
 from jaxtrain.data.decoding import BrokenImageError, Decoder, Stored
 from jaxtrain.data.fingerprints import content_hash
 from jaxtrain.data.images import Images
+from jaxtrain.data.joining import locate
 from jaxtrain.data.reading import attempt_all, raise_problems
 from jaxtrain.data.sources.splits import WHOLE, find_split
 from jaxtrain.errors import SaveError, UsageError, headline
 from jaxtrain.files import replacing, write_json
+from jaxtrain.settings import DataSettings
 
 _SHARD_BYTES, _MOST_IN_A_SHARD = 2**30, 2**14
 _MOST_SHARDS = 256  # of one part, since a reader keeps each of them open
@@ -75,7 +77,9 @@ class Packer:
     quality: int = 90
     skip_broken: bool = False
 
-    def write(self, parts: Mapping[str, Part], *, overwrite: bool) -> packs.Manifest:
+    def write(
+        self, parts: Mapping[str, Part], source: DataSettings, *, overwrite: bool
+    ) -> packs.Manifest:
         """An earlier pack in the folder stays whole until this one is."""
         if self.short_side:  # which would make too dark an image final
             raise_problems(depth_problems(self.decode, *(part.images for part in parts.values())))
@@ -100,17 +104,29 @@ class Packer:
                     "unfinished. Replace or remove them, or leave them out with "
                     "--config.data.skip_broken. Then repeat the command."
                 )
-            manifest = packs.Manifest(short_side=self.short_side, parts=entries)
+            manifest = self._manifest(source, entries)
             write_json(self.folder / packs.MANIFEST, manifest.model_dump(mode="json"))
             for file in self.folder.iterdir():
                 if _OURS.fullmatch(file.name) and file.stem not in planned:
                     file.unlink()
         return manifest
 
+    def _manifest(self, source: DataSettings, parts: dict[str, packs.PartEntry]) -> packs.Manifest:
+        """A pack of a pack inherits what was done to that one."""
+        is_packed = packs.is_pack(source.source)
+        old = packs.read_manifest(Path(source.source)) if is_packed else packs.Manifest()
+        chosen = {key: value for key in packs.BUILT_IN if (value := getattr(source, key, None))}
+        side, quality = old.short_side, old.quality
+        if self.short_side and self.short_side < (side or math.inf):
+            side, quality = self.short_side, self.quality
+        return packs.Manifest(
+            short_side=side, quality=quality, chosen=old.chosen | chosen, parts=parts
+        )
+
     def _plan(self, name: str, part: Part) -> Iterator[tuple[str, range]]:
         """Each shard's images, and a name that changes with all that decides its content."""
         images, count = part.images, len(part.images)
-        sample = [_stamp(images[i])[0] for i in range(0, count, count // 16 + 1)]
+        sample = [_stamp(images, i)[0] for i in range(0, count, count // 16 + 1)]
         fitting = min(_SHARD_BYTES / max(float(np.mean(sample or [1])), 1), _MOST_IN_A_SHARD)
         # A power of two, so that mending a few images leaves the earlier shards as they are.
         size = 2 ** math.ceil(math.log2(max(fitting, count / _MOST_SHARDS, 1)))
@@ -122,8 +138,11 @@ class Packer:
                 self.short_side and (self.quality, self.decode.bit_depth),
             )
             digest = hashlib.sha256(repr(options).encode())
-            for index in indices:
-                digest.update(ascii((images.name(index), _stamp(images[index]))).encode())
+            with progress_bar(f"Listing {name}", count, first) as show:
+                for index in indices:
+                    digest.update(ascii((images.name(index), _stamp(images, index))).encode())
+                    if not index % 256:
+                        show(index)
             for column in part.columns.values():
                 digest.update(column[first : first + size].tobytes())
             plain = re.sub(r"[^A-Za-z0-9]+", "_", name)[:64]
@@ -252,9 +271,12 @@ def _has_files(folder: Path) -> bool:
     return any(path.name not in (_LOCK, ".DS_Store") for path in folder.iterdir())
 
 
-def _stamp(stored: Stored) -> tuple[int, object]:
+def _stamp(images: Images, index: int) -> tuple[int, object]:
     """Its size, and something that changes with it. A file need not be read for that."""
-    if isinstance(stored, str):
+    images, index = locate(images, index)
+    if hasattr(images, "stamp"):
+        return images.stamp(index)
+    if isinstance(stored := images[index], str):
         with suppress(OSError):  # which decoding reports
             status = os.stat(stored)  # noqa: PTH116 (a million Paths take seconds)
             return status.st_size, status.st_mtime_ns

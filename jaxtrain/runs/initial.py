@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from jaxtrain.console import log
-from jaxtrain.errors import UsageError
+from jaxtrain.errors import UsageError, abridge
 from jaxtrain.interop.fitting import fit
 from jaxtrain.interop.layout import Snapshot, Tensors
 from jaxtrain.interop.mapping import Tensor
@@ -106,10 +106,13 @@ def take_weights(
         log.info(change)
     classes = list(model.task.describe().get("classes", snapshot.classes))
     if snapshot.classes and classes != list(snapshot.classes) and not settings.finetune.new_head:
-        log.warning(
-            f"The head of '{source}' was trained on classes with other names, or in another "
-            "order. For a fresh one, pass --config.finetune.new_head."
-        )
+        remedy = "For a fresh head, pass --config.finetune.new_head."
+        if sorted(classes) == sorted(snapshot.classes):
+            raise UsageError(
+                f"The head of '{source}' has these classes in another order. List them in "
+                f"'data.classes' as it has them: {abridge(snapshot.classes)}. {remedy}"
+            )
+        log.warning(f"The head of '{source}' was trained on classes with other names. {remedy}")
     return weights, is_raw and not changes
 
 

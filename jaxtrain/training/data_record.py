@@ -29,7 +29,11 @@ class DataRecord:
     def load(cls, path: Path) -> Self:
         with np.load(path, allow_pickle=False) as file:
             parts = {
-                name: Fingerprints(file[f"{name}_names"], file[f"{name}_contents"])
+                name: Fingerprints(
+                    file[f"{name}_names"],
+                    file[f"{name}_contents"],
+                    shrinking=int(file.get(f"{name}_shrinking", 0)),
+                )
                 for name in (*_ROLES, "before")
                 if f"{name}_names" in file
             }
@@ -39,7 +43,7 @@ class DataRecord:
         arrays = {
             f"{name}_{field}": getattr(part, field)
             for name, part in {**self.splits, "before": self.before}.items()
-            for field in ("names", "contents")
+            for field in ("names", "contents", "shrinking")
         }
         np.savez(path, **arrays)
 
@@ -68,6 +72,8 @@ class DataRecord:
 def _change(old: Fingerprints, new: Fingerprints) -> str | None:
     if len(old) != len(new):
         return f"has {len(new):,} items, and had {len(old):,}"
+    if old.shrinking != new.shrinking:
+        return "has its images at another size or quality"
     if other := np.sum(~np.isin(new.names, old.names)):
         return f"has another name or label for {other:,} of its {len(new):,} items"
     if not np.array_equal(old.names, new.names):

@@ -1,8 +1,10 @@
 """Noticing a run that mostly waits for its data."""
 
+from pathlib import Path
+
 from jaxtrain.console import log
 from jaxtrain.data.loaders import Host, describe
-from jaxtrain.data.pack_format import is_pack
+from jaxtrain.data.pack_format import is_pack, read_manifest
 from jaxtrain.data.workers import may_start_workers
 from jaxtrain.settings import DataSettings
 
@@ -48,7 +50,8 @@ class Starvation:
             )
         if getattr(data, "transforms", None) == "pillow":
             remedies.append("set 'data.transforms' to fast")
-        if hasattr(data, "transforms") and not is_pack(data.source):
+        is_shrunk = is_pack(data.source) and read_manifest(Path(data.source)).short_side
+        if hasattr(data, "transforms") and not is_shrunk:
             remedies.append("write the images smaller with `jaxtrain pack --short_side`")
         remedies.append("raise 'data.threads' if the files are on a network")
         return [*remedies, "give the job more cores or a faster disk"]

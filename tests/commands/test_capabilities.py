@@ -29,6 +29,5 @@ def test_a_method_that_merely_has_the_name_is_not_called(capsys):
 
 def test_a_task_on_arrays_checks_its_data(capsys):
     toys.write_data()
-    config = toys.config()
-    assert tiny.command("check-data", config.data.source, f"--config.task={config.task}") == 0
+    assert tiny.command("check-data", "pairs.npz", f"--config.task={toys.config()['task']}") == 0
     assert "training images a second" in capsys.readouterr().out

@@ -97,3 +97,15 @@ def test_reduced_decoding_keeps_the_crop():
         a, b = (e.load(0, np.random.default_rng(seed))["image"] for e in (whole, fast))
         assert np.abs(np.int16(a) - b).mean() < 2.5
     assert widths == {635, 318, 159, 80}
+
+
+def test_the_cache_changes_no_pixel():
+    transform = TrainTransform(20, (0.02, 1), (0.75, 1.33), 0, 0, Image.Resampling.BICUBIC)
+    parts = One([saved(PHOTO)]), None, ArrayDecoder(Decoder()), transform
+    plain, cached = (
+        ImageExamples(*parts, cache_bytes=room, shrink=transform.spare_resolution)
+        for room in (0, 2**24)
+    )
+    for seed in range(30):
+        np.testing.assert_equal(*(e.load(0, np.random.default_rng(seed)) for e in (plain, cached)))
+    assert 1 < len(cached._cache) <= 4

@@ -77,6 +77,10 @@ def test_it_keeps_splits_groups_several_labels_and_arrays():
     for name in ("train", "val"):
         assert content(split("pack", name, True)) == content(split("labels.csv", name, True))
 
+    assert split("pack", "train", True, group_column="-").groups is None
+    with pytest.raises(jaxtrain.UsageError, match=r"'data.group_column' is 'clinic', but"):
+        split("pack", "train", True, group_column="clinic")
+
     deep = np.random.default_rng(0).integers(2**16, size=(6, 5, 7), dtype=np.uint16)
     np.savez("deep.npz", images=deep, labels=[0, 1, 2] * 2, groups=[1, 1, 2, 2, 3, 3])
     assert pack("deep.npz", "--overwrite") == 0
@@ -105,8 +109,12 @@ def test_a_run_knows_shrunken_copies_of_its_images(capsys):
     assert tiny.command("evaluate", "run", "--data=photos") == 0
     scores = json.loads(capsys.readouterr().out.splitlines()[-1])
     assert scores["count"] == tiny.rows("run", "val")[-1]["count"] < 24
-    with pytest.raises(jaxtrain.UsageError, match="not those that"):
-        jaxtrain.train(tiny.config(data__source="photos"), "run")
+    assert tiny.command("pack", "photos", "--output=rough", "--short_side=16", "--quality=9") == 0
+    for source in ("photos", "rough"):
+        with pytest.raises(jaxtrain.UsageError, match="at another size or quality"):
+            jaxtrain.train(tiny.config(data__source=source), "run")
+    assert tiny.command("pack", "pack", "--output=copy") == 0
+    assert jaxtrain.train(tiny.config(data__source="copy"), "run")["finished"]
 
 
 def test_an_interrupted_pack_is_refused_and_then_continued(monkeypatch, small_shards):
@@ -218,6 +226,10 @@ def test_pairs_give_the_same_patches_and_validation(capsys):
         return patches, whole, train.fingerprints().contents
 
     np.testing.assert_equal(read("pack"), read("pairs"))
+    Path("copies").mkdir()
+    shutil.copy("pairs/train/hr/1.png", "copies/other.png")
+    config = tiny.config(tiny.SUPERRES, data__source="pack", data__val_sets="copies")
+    assert len(create_task(config.to_dict()).examples("train", training=True)) == 2
     assert tiny.command("check-data", "pack") == 0
     with pytest.raises(jaxtrain.UsageError, match="has no labels"):
         split("pack", "train/gt")

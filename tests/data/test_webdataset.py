@@ -85,6 +85,20 @@ def test_faults_are_named():
     write_shard("zipped/0.tar.gz", range(2), mode="w:gz")
     assert "gunzip" in refusal("zipped")
     write_shard("whole.tar", range(4))
-    for length in (0, 700, 3 * 1024):  # the last ends between two samples
-        Path("cut.tar").write_bytes(Path("whole.tar").read_bytes()[:length])
+    whole, second = Path("whole.tar").read_bytes(), 3 * 1024  # where a sample starts
+    cuts = b"", whole[:700], whole[:second], whole[:second].ljust(len(whole), b"\0")
+    for damaged in (*cuts, whole[:second] + b"?" + whole[second + 1 :], whole + whole):
+        Path("cut.tar").write_bytes(damaged)
         assert "must be a whole" in refusal("cut.tar")
+    write_shard("twice.tar", [1, 2, 1])
+    assert "has 'n1.cls' twice" in refusal("twice.tar")
+
+
+def test_shards_are_found_beside_other_folders_and_give_way_to_a_table():
+    write_shard("wds/train/0.tar", range(6))
+    write_shard("wds/val-0.tar", range(6, 9))
+    Path("wds/logs").mkdir()
+    assert [len(split("wds", name)) for name in ("train", "val")] == [6, 3]
+    Path("a.png").write_bytes(picture(0))
+    Path("wds/labels.csv").write_text("file,label\na.png,cat\n")
+    assert split("wds", image_folder=".").classes == ("cat",)

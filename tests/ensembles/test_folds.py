@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 import jaxtrain
 from jaxtrain.config.tasks import create_task
 from jaxtrain.data.folds import assign_folds, contiguous
+from jaxtrain.data.loading import ImageExamples
 from jaxtrain.ensembles import aggregation
 from jaxtrain.ensembles.cross_validation import Folds
 from jaxtrain.runs.folder import RunFolder
@@ -232,3 +233,11 @@ def test_lenet_killed_in_its_third_fold_gives_the_unbroken_table(capsys):
         [row["accuracy"] for row in summary["members"]]
     )
     assert found["accuracy"].sum() == right.sum()
+
+
+def test_default_folds_hold_no_class_out_whole_however_small_the_classes():
+    labels = np.repeat(np.arange(10), 4)
+    examples = ImageExamples(range(40), labels, None, None)
+    folds = assign_folds(jaxtrain.Settings(task="any", folds=5), examples)
+    assert np.bincount(folds).tolist() == [0, 8, 8, 8, 8, 8]
+    assert all(len(set(folds[labels == label])) == 4 for label in range(10))

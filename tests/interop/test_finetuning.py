@@ -205,3 +205,10 @@ def test_statistics_are_held_only_where_they_match(pattern, is_held):
 def test_a_pattern_that_cannot_be_meant_is_refused(pattern, cause):
     with pytest.raises(jaxtrain.UsageError, match=f"{cause}.*fc1, norm, fc2"):
         tiny.program(tiny.config(finetune__freeze=pattern))
+
+
+def test_a_head_with_the_classes_in_another_order_is_refused():
+    jaxtrain.train(tiny.config(), "run")
+    config = tiny.config(init_from="run", evaluate_only=True, data__classes=tuple("9876543210"))
+    with pytest.raises(jaxtrain.UsageError, match=r"in another order.*'data\.classes'"):
+        jaxtrain.train(config)

@@ -3,25 +3,37 @@
 from functools import partial
 from pathlib import Path
 
+from jaxtrain.data import pack_format as packs
 from jaxtrain.data.labelled import LabelledImages, Source
-from jaxtrain.data.pack_format import PackedImages, PartEntry, is_pack, open_pack
 from jaxtrain.data.settings import SourceSettings
 from jaxtrain.errors import UsageError
 
 
 def detect(path: Path, settings: SourceSettings) -> Source:
-    parts = open_pack(path) if is_pack(path) else {}
-    return {name: partial(_read, path, name, part) for name, part in parts.items()}
+    if not packs.is_pack(path):
+        return {}
+    parts, chosen = packs.open_pack(path), packs.read_manifest(path).chosen
+    for key in packs.BUILT_IN:
+        wanted = getattr(settings, key)
+        if wanted not in (None, chosen.get(key)) and (key, wanted) != ("group_column", "-"):
+            raise UsageError(
+                f"'data.{key}' is '{wanted}', but '{path}' was not packed with that. Leave it "
+                f"out, or pack the source again with --config.data.{key}."
+            )
+    return {name: partial(_read, path, name, part, settings) for name, part in parts.items()}
 
 
-def _read(folder: Path, split: str, part: PartEntry) -> LabelledImages:
+def _read(
+    folder: Path, split: str, part: packs.PartEntry, settings: SourceSettings
+) -> LabelledImages:
     if part.classes is None:
         raise UsageError(
             f"The pack '{folder}' has no labels. Use it with the task it was made for."
         )
-    images = PackedImages(folder, part)
+    images = packs.PackedImages(folder, part)
     labels, groups = images.columns.pop("labels"), images.columns.pop("groups", None)
+    groups = None if settings.group_column == "-" else groups
     data = LabelledImages(images, labels, part.classes, f"{folder}#{split}", part.numbered, groups)
-    if side := images.short_side:
+    if side := packs.read_manifest(folder).short_side:
         return data.noting(f"The images of '{folder}' have a short side of at most {side} pixels.")
     return data

@@ -7,7 +7,7 @@ import json
 import os
 import tarfile
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -17,6 +17,7 @@ import numpy as np
 
 from jaxtrain.console import log, progress_bar
 from jaxtrain.data.caching import cached
+from jaxtrain.data.fingerprints import hash_span
 from jaxtrain.data.images import SUFFIXES, Scan, is_folder
 from jaxtrain.data.labelled import LabelledImages, Source, encode, encode_sets, numbers
 from jaxtrain.data.settings import SourceSettings
@@ -25,7 +26,9 @@ from jaxtrain.errors import UsageError, abridge, headline
 
 _LABELS = ("cls", "label", "labels", "class")
 _MOST_LABEL_BYTES, _MOST_CLASSES = 2**20, 10**6
-_TAR_END = 2 * tarfile.BLOCKSIZE
+_ARCHIVES, _TABLES = (".tar", ".tar.gz", ".tgz"), (".csv", ".tsv", "metadata.jsonl")
+_ENDING = range(2 * tarfile.BLOCKSIZE, 2 * tarfile.BLOCKSIZE + tarfile.RECORDSIZE)
+"""How many zeros end a tar file."""
 
 
 @dataclass(frozen=True)
@@ -39,11 +42,20 @@ class _Members:
         return len(self.places)
 
     def __getitem__(self, index: int) -> bytes:
+        return self._read(index, lambda file, offset, length: os.pread(file, length, offset))
+
+    def content_hash(self, index: int) -> int:
+        return self._read(index, hash_span)
+
+    def stamp(self, index: int) -> tuple[int, object]:
+        return self._read(index, lambda file, at, size: (size, (at, os.fstat(file).st_mtime_ns)))
+
+    def _read(self, index: int, read: Callable[[int, int, int], Any]) -> Any:
         shard, offset, length = self.places[index].tolist()
         try:
             # Opened each time, since ImageNet's 1,024 shards would reach the limit of open files.
             with Path(self.shards[shard]).open("rb", buffering=0) as file:
-                return os.pread(file.fileno(), length, offset)
+                return read(file.fileno(), offset, length)
         except OSError as error:
             raise UsageError(f"Cannot read '{self.shards[shard]}': {error.strerror}.") from None
 
@@ -70,25 +82,24 @@ def detect(path: Path, settings: SourceSettings) -> Source:
 def _find(path: Path) -> list[tuple[str, str]]:
     if path.is_file():
         return [(str(path), WHOLE)] if path.suffix.lower() == ".tar" else []
-    entries = Scan().entries(path)
-    folders = [entry for entry in entries if is_folder(entry)]
-    if not folders:
-        found = [(entry, family_in(entry.name) or WHOLE) for entry in entries]
-    elif all(family(folder.name) for folder in folders):
-        found = [
-            (entry, folder.name) for folder in folders for entry in Scan().entries(folder.path)
-        ]
-    else:
+    top, found = Scan().entries(path), []
+    for entry in top:
+        if is_folder(entry) and family(entry.name):
+            found += [(inner, entry.name) for inner in Scan().entries(entry.path)]
+        else:
+            found.append((entry, family_in(entry.name) or WHOLE))
+    archives = [(e.path, split) for e, split in found if e.name.lower().endswith(_ARCHIVES)]
+    # An archive may lie beside the images that were unpacked from it, or beside their table.
+    if not archives or any(entry.name.lower().endswith(_TABLES) for entry, _ in found):
         return []
-    # An archive may lie beside the images that were unpacked from it.
-    if any(is_folder(entry) or entry.name.lower().endswith(SUFFIXES) for entry, _ in found):
+    if next(Scan().images(path), None):
         return []
-    if packed := [e.path for e, _ in found if e.name.lower().endswith((".tar.gz", ".tgz"))]:
+    if packed := [name for name, _ in archives if not name.lower().endswith(".tar")]:
         raise UsageError(
             f"'{packed[0]}' is compressed, so it cannot be read at random. Run gunzip on shards of "
             "WebDataset, and unpack any other archive."
         )
-    return [(entry.path, split) for entry, split in found if entry.name.lower().endswith(".tar")]
+    return archives
 
 
 def _read(shards: Sequence[str], origin: str, settings: SourceSettings) -> LabelledImages:
@@ -131,10 +142,12 @@ def _index(shard: str, image: str | None, label: str | None, group: str | None) 
                 folder, slash, name = member.name.rpartition("/")
                 stem, _, suffix = name.partition(".")
                 if member.isfile() and stem:  # macOS adds a hidden file for each
-                    samples[folder + slash + stem][suffix.lower()] = member
-            # Python takes a file that ends between two members to be whole.
-            if archive.offset + _TAR_END > Path(shard).stat().st_size:
-                raise tarfile.ReadError("it is cut short")
+                    if samples[folder + slash + stem].setdefault(suffix.lower(), member) != member:
+                        raise tarfile.ReadError(f"it has '{member.name}' twice")
+            # Python takes a damaged header, or the lack of one, for the end of the archive.
+            rest = os.pread(archive.fileobj.fileno(), _ENDING.stop, archive.offset)  # type: ignore[union-attr]
+            if len(rest) not in _ENDING or any(rest):
+                raise tarfile.ReadError(f"it is damaged or cut short at byte {archive.offset:,}")
             for key, members in samples.items():
                 place, fields = f"{shard}#{key}", _fields(archive, members)
                 picture = members[_image_suffix(members, image, place)]

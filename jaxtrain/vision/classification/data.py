@@ -87,7 +87,7 @@ class ClassifierData(ImageTask, FileConventions):
         if training and self.classes != numbers(len(self.classes)):
             log.info(f"The {len(self.classes):,} classes, in order: {abridge(self.classes, 10)}.")
         kind = partial(ImageExamples, groups=source.groups, origins=source.origins)
-        if training and (data.reduced_decoding or data.transforms == "fast") and not data.cache_gib:
+        if training and (data.reduced_decoding or data.transforms == "fast"):
             # From twice the resolution, a resize hardly differs from one of the whole image.
             spare = self.preprocessing.train_transform(data).spare_resolution
             kind = partial(kind, shrink=partial(spare, gap=1 if data.reduced_decoding else 2))

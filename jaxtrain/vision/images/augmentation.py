@@ -29,7 +29,7 @@ _LUMA = [weight / 2**16 for weight in (19595, 38470, 7471)]  # ITU-R 601, in Pil
 _ERASED_SHARE, _LEAST_ASPECT, _ATTEMPTS = (0.02, 1 / 3), 0.3, 10
 
 
-def flip(images: Bytes, key: jax.Array, probability: float) -> Bytes:
+def flip(images: Bytes | Floats, key: jax.Array, probability: float) -> Bytes | Floats:
     chosen = jax.random.bernoulli(key, probability, (len(images), 1, 1, 1))
     return jnp.where(chosen, images[:, :, ::-1], images)
 

@@ -117,14 +117,17 @@ class ImageTask(Task, ChecksData, HasFeatures, Packs, Predicts, Reports):
         return prep.train_transform(self.settings.data) if training else prep.eval_transform()
 
     def prepare(self, model: Any, batch: Arrays, key: jax.Array, step: jax.Array) -> Arrays:
-        """The devices' share of the augmentation. Floats are taken as ready."""
+        """The devices' share of the augmentation."""
         data, images = self.settings.data, batch["image"]
-        if images.dtype != np.uint8:
-            return batch
         flip_key, jitter_key, erasing_key = jax.random.split(key, 3)
         if data.transforms == "fast" and data.hflip:
             images = augmentation.flip(images, flip_key, data.hflip)
         if data.transforms == "fast" and data.color_jitter:
+            if images.dtype != np.uint8:
+                raise UsageError(
+                    f"'data.color_jitter' needs images of bytes, but a callback made them "
+                    f"{images.dtype}. To jitter before callbacks, set 'data.transforms' to pillow."
+                )
             images = augmentation.jitter(images, jitter_key, data.color_jitter)
         if data.erasing:
             options = data.erasing, data.erasing_mode, data.erasing_count

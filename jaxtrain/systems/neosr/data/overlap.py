@@ -1,6 +1,5 @@
 """Keeping the files that validation has, and their copies, out of training."""
 
-import os
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
@@ -8,9 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from jaxtrain.systems.neosr.data.pairs import Listing, Pair
-from jaxtrain.systems.neosr.data.stores import Item, Packed, Pixels, Record
-
-_BLOCK = 4096
+from jaxtrain.systems.neosr.data.stores import Item, Pixels
 
 
 def without_validation(listing: Listing, validated: Sequence[Pair], *, are_named: bool) -> Listing:
@@ -45,20 +42,13 @@ def without_validation(listing: Listing, validated: Sequence[Pair], *, are_named
     return Listing(kept, [*listing.notes, note], listing.problems)
 
 
-def _mark(item: Item) -> tuple[int, bytes] | None:
-    """The length and the middle, which spare reading nearly all files whole."""
-    if isinstance(item, Record):
-        return item.middle(_BLOCK)
-    if isinstance(item, Packed):
-        return 0, item.images.columns["contents"][item.index].tobytes()
-    if not isinstance(item, Pixels):
-        with suppress(OSError), Path(item.label).open("rb") as file:  # measuring names the cause
-            length = file.seek(0, os.SEEK_END)
-            file.seek(length // 2)
-            return length, file.read(_BLOCK)
-    return None
+def _mark(item: Item) -> int | None:
+    """It spares reading nearly all files whole."""
+    return None if isinstance(item, Pixels) else item.content_hash()
 
 
 def _content(item: Item) -> object:
     stored = item.stored()
-    return Path(stored).read_bytes() if isinstance(stored, str) else stored
+    with suppress(OSError):  # measuring names the cause
+        return Path(stored).read_bytes() if isinstance(stored, str) else stored
+    return object()

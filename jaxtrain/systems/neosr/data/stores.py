@@ -13,6 +13,7 @@ import numpy as np
 from PIL import Image
 
 from jaxtrain.data.decoding import BrokenImageError, Decoder, Stored
+from jaxtrain.data.fingerprints import hash_stored
 from jaxtrain.data.images import Scan
 from jaxtrain.data.pack_format import PackedImages, PartEntry, is_pack, open_pack
 from jaxtrain.data.packing import Part
@@ -40,6 +41,9 @@ class Item:
     def size(self, decode: Decoder) -> tuple[int, int]:
         return decode.size(self.stored(), self.label)
 
+    def content_hash(self) -> int:
+        return hash_stored(self.stored())
+
     def read(self, decode: Decoder) -> Image.Image:
         return decode(self.stored(), self.label)
 
@@ -61,11 +65,9 @@ class Record(Item):
         with _reading(self.database) as transaction:
             return bytes(transaction.get(self.key, b"")[:limit])
 
-    def middle(self, count: int) -> tuple[int, bytes]:
-        """Its length, and `count` bytes from half-way on."""
+    def content_hash(self) -> int:
         with _reading(self.database) as transaction:
-            content = transaction.get(self.key, b"")
-            return len(content), bytes(content[len(content) // 2 :][:count])
+            return hash_stored(transaction.get(self.key, b""))
 
     def size(self, decode: Decoder) -> tuple[int, int]:
         with suppress(BrokenImageError):  # only a long header needs more to be read
@@ -80,6 +82,9 @@ class Packed(Item):
 
     def stored(self) -> Stored:
         return self.images[self.index]
+
+    def content_hash(self) -> int:
+        return self.images.content_hash(self.index)
 
     def size(self, decode: Decoder) -> tuple[int, int]:
         height, width = self.images.columns["upright" if decode.exif else "sizes"][self.index]
@@ -100,6 +105,9 @@ class Items:
 
     def name(self, index: int) -> str:
         return self.items[index].label
+
+    def content_hash(self, index: int) -> int:
+        return self.items[index].content_hash()
 
 
 def is_database(root: Path) -> bool:
