@@ -95,7 +95,7 @@ class ImageExamples(DecodedExamples):
 
     def _read(self, index: int, shrink: Shrink | None = None) -> _Decoded | None:
         def key() -> tuple[int, int]:
-            """The cache must give the pixels that decoding would, whose reduction follows a crop."""
+            """The cache must give what decoding would, whose reduction follows the crop."""
             size = self._sizes.get(index)
             return index, min((shrink(size) // 2).bit_length(), 3) if shrink and size else 0
 

@@ -141,9 +141,10 @@ def _index(shard: str, image: str | None, label: str | None, group: str | None) 
             for member in archive:
                 folder, slash, name = member.name.rpartition("/")
                 stem, _, suffix = name.partition(".")
-                if member.isfile() and stem:  # macOS adds a hidden file for each
-                    if samples[folder + slash + stem].setdefault(suffix.lower(), member) != member:
-                        raise tarfile.ReadError(f"it has '{member.name}' twice")
+                if not (member.isfile() and stem):  # macOS adds a hidden file for each
+                    continue
+                if samples[folder + slash + stem].setdefault(suffix.lower(), member) != member:
+                    raise tarfile.ReadError(f"it has '{member.name}' twice")
             # Python takes a damaged header, or the lack of one, for the end of the archive.
             rest = os.pread(archive.fileobj.fileno(), _ENDING.stop, archive.offset)  # type: ignore[union-attr]
             if len(rest) not in _ENDING or any(rest):
