@@ -37,7 +37,7 @@ hypothesis.settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
-    text = "also run the tests marked slow, and compile every variant at its full size"
+    text = "also run the tests marked slow"
     parser.addoption("--thorough", action="store_true", help=text)
 
 

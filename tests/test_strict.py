@@ -26,7 +26,7 @@ def test_a_wrong_shape_is_an_error():
 
 
 def test_rank_promotion_in_the_step_is_an_error():
-    with pytest.raises(ValueError, match="rank promotion"):
+    with pytest.raises(ValueError, match="rank_promotion"):
         jaxtrain.train(tiny.config(model__name=f"{__name__}:Promoting"), "run")
 
 

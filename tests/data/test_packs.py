@@ -219,7 +219,7 @@ def test_pairs_give_the_same_patches_and_validation(capsys):
     assert pack("pairs") == 0
 
     def read(source):
-        task = create_task(tiny.config(tiny.SUPERRES, data__source=source).to_dict())
+        task = create_task(tiny.config(tiny.SUPERRES, scale=4, data__source=source).to_dict())
         train, (val,) = task.examples("train", training=True), task._data.sets("val").values()
         patches = [train.load(i, np.random.default_rng(i)) for i in range(len(train))]
         whole = [(val.name(i), val.lq(i), val.gt(i)) for i in range(len(val))]
@@ -228,7 +228,7 @@ def test_pairs_give_the_same_patches_and_validation(capsys):
     np.testing.assert_equal(read("pack"), read("pairs"))
     Path("copies").mkdir()
     shutil.copy("pairs/train/hr/1.png", "copies/other.png")
-    config = tiny.config(tiny.SUPERRES, data__source="pack", data__val_sets="copies")
+    config = tiny.config(tiny.SUPERRES, scale=4, data__source="pack", data__val_sets="copies")
     assert len(create_task(config.to_dict()).examples("train", training=True)) == 2
     assert tiny.command("check-data", "pack") == 0
     with pytest.raises(jaxtrain.UsageError, match="has no labels"):

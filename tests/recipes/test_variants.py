@@ -18,18 +18,20 @@ VARIANTS = [
 
 
 def stand_in():
-    images = np.random.default_rng(0).integers(256, size=(800, 8, 8, 3), dtype=np.uint8)
-    return dict.fromkeys(("train", "val", "validation", "test"), (images, np.arange(800) % 60))
+    images = np.random.default_rng(0).integers(256, size=(4, 800, 8, 8, 3), dtype=np.uint8)
+    splits = zip(("train", "val", "validation", "test"), images, strict=True)
+    return {name: (own, np.arange(800) % 60) for name, own in splits}
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_passes_a_dry_run(variant, monkeypatch, request):
+@pytest.mark.parametrize("compiles", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_passes_a_dry_run(variant, compiles, monkeypatch):
     config = jaxtrain.load_config(variant, {"data.workers": 0})
     if config.task == "superres":
         config.data.update(source="photos", epoch_repeats=8)
     else:
         config.data.source = f"{__name__}:stand_in"
-    if not request.config.getoption("--thorough"):  # full-size steps take minutes to compile
+    if not compiles:  # full-size steps take minutes to compile
         sizes = {f"{kind}_size_in_bytes": 1 for kind in ("argument", "output", "temp", "alias")}
         lowered = mock.Mock(
             **{"compile.return_value.memory_analysis.return_value": mock.Mock(**sizes)}

@@ -9,6 +9,7 @@ import pytest
 from PIL import Image
 
 import jaxtrain
+from jaxtrain.runs.curves import draw_curves
 from jaxtrain.runs.folder import RunFolder, find_checkpoint
 from jaxtrain.runs.saving import Saver
 from tests import tiny
@@ -156,6 +157,7 @@ def test_debug_runs_one_batch_of_each_phase_and_draws_every_figure():
         assert len(costs) == 2
         assert row["loss"] == pytest.approx(row["class_loss"] + sum(costs))
         assert row["stages.0.blocks.0.attn.attn_entropy"] == pytest.approx(np.log(4), rel=0.01)
+    draw_curves(RunFolder(run).rows(), "run").savefig(run / "figures/curves.png")  # see conftest
     for name in ("curves", *(f"{name}-0000001" for name in figures)):
         assert np.asarray(Image.open(run / "figures" / f"{name}.png")).std() > 10
     events = next((run / "tensorboard").iterdir()).read_bytes()

@@ -99,7 +99,8 @@ def _draw_box(pair: Pair, key: Array, share: Array) -> _Box:
     centre, half = jax.random.randint(key, (2,), 0, sides), (share * sides).astype(int) // 2
     start, end = jnp.maximum(centre - half, 0), jnp.minimum(centre + half, sides)
     places = jnp.moveaxis(jnp.indices(pair.shape[2:4]), 0, -1)
-    return _Box(start, end - start, ((places >= start) & (places < end)).all(-1, keepdims=True))
+    inside = (places >= start[None, None]) & (places < end[None, None])
+    return _Box(start, end - start, inside.all(-1, keepdims=True))
 
 
 def _partners(pair: Pair, key: Array) -> Pair:

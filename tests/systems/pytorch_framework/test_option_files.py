@@ -153,9 +153,10 @@ def test_any_part_leads_to_the_others_and_only_the_latest_epoch_has_optimizers()
     with pytest.raises(jaxtrain.UsageError, match=r"needs 'my_gan_G_1_bag2\.pth'"):
         layout.read(Path("my_gan_D_1_bag2.pth"))
 
-    snapshot = Snapshot(older.weights, optimizers=["d", "g"], epochs=3)
+    d, g = ({"state": {}, "param_groups": [{"lr": lr}]} for lr in (0.1, 0.2))
+    snapshot = Snapshot(older.weights, optimizers=[d, g], epochs=3)
     files = {path.stem: content for path, content in layout.write(snapshot, Path("m.pth")).items()}
     assert set(files) == {"m", "m_G_3", "m_D_3", "m_optimizer_G", "m_optimizer_D", "m_checkpoint"}
-    assert (files["m_optimizer_G"], list(files["m_G_3"])) == ("g", ["w"])
+    assert (files["m_optimizer_G"], list(files["m_G_3"])) == (g, ["w"])
     with pytest.raises(jaxtrain.UsageError, match="names epoch 4"):
         layout.write(snapshot, Path("m_G_4.pth"))
