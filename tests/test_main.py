@@ -74,6 +74,7 @@ def test_the_main_job_learns_the_digits():
     assert "\x1b" not in result.stderr
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_bar_and_the_cache_fills(tmp_path):
     environment = os.environ | {"TERM": "xterm", "XDG_CACHE_HOME": str(tmp_path / "cache")}
     del environment["JAX_COMPILATION_CACHE_DIR"]

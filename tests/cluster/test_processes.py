@@ -275,6 +275,7 @@ def is_gone(process):
         return True
 
 
+@pytest.mark.slow
 def test_a_single_process_with_workers_is_locked_killed_and_interrupted(capsys):
     flags = [*tiny.flags(**JOB | {"steps": 10**6, "data__workers": 1}), "--workdir=run"]
 

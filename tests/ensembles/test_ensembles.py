@@ -60,6 +60,7 @@ def test_bags_average_their_scores_and_then_take_the_class(capsys):
     assert float(row["probability"]) == pytest.approx(mean[0].max(), abs=2e-6)
 
 
+@pytest.mark.slow
 def test_boosting_weighs_its_rounds_and_resumes_exactly():
     config = tiny.config(boost_epochs=1, steps=9, checkpoint_every=3, keep_checkpoints=0, **FEW)
     summary = jaxtrain.train(config, "whole")

@@ -50,6 +50,7 @@ def unbroken(tmp_path_factory):
 
 
 @pytest.mark.parametrize("updates", [6, 8], ids=["short batch", "smaller batches"])
+@pytest.mark.slow
 def test_half_a_run_is_half_a_run_however_long_its_epochs_were(unbroken, capsys, updates):
     assert import_run(counting(export(unbroken, 4), updates), EPOCHS) == 0
     assert "warning" not in capsys.readouterr().err
@@ -99,6 +100,7 @@ def staleness(run):
     return float(np.mean(np.abs(buffers["norm.mean"] - hidden.mean(0)) / hidden.std(0)))
 
 
+@pytest.mark.slow
 def test_a_schedule_free_average_has_statistics_of_its_own(capsys):
     stale = staleness(train("stale", SCHEDULE_FREE | {"average_statistics": False}))
     own = staleness(train("own", SCHEDULE_FREE))

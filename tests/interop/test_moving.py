@@ -93,6 +93,7 @@ def test_our_run_continues_in_pytorch(program):
     assert relative_error(losses, CASE.expected["loss"][10:]) < 1e-6
 
 
+@pytest.mark.slow
 def test_the_round_trip_is_exact_without_data_or_torch_and_across_topologies():
     """In on four devices in shards, and out on one."""
     assert jax.device_count() == 4

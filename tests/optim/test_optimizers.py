@@ -219,6 +219,7 @@ def test_a_users_own_options_come_from_the_command_line():
     assert type(settings).parse(settings.to_json()).optimizer.options == {"b1": 0.5}
 
 
+@pytest.mark.slow
 def test_a_sharded_schedule_free_run_moves_exactly():
     options = {"optimizer__name": "adan_sf", "sharding": "fsdp", "model__hidden": 512}
     jaxtrain.train(tiny.config(**options), "run")

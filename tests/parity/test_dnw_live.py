@@ -13,6 +13,7 @@ from parity.report import format_checks
 from tests.tiny import RECORDED
 
 
+@pytest.mark.slow
 def test_every_live_check_of_a_static_graph(capsys):
     assert main(["dnw_static", "--updates=5"]) == 0, capsys.readouterr().out
 

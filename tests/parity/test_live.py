@@ -57,6 +57,7 @@ def run(capsys, *words):
     return status, report, {check["name"] for check in report["checks"] if not check["passed"]}
 
 
+@pytest.mark.slow
 def test_every_check_of_topomoe(capsys):
     status, report, failed = run(capsys, *FLAGS, "--plot=out/parity.png")
     assert (status, failed) == (0, set())

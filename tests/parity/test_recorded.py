@@ -11,8 +11,11 @@ from parity.recorded import Case, check_case
 from parity.report import format_checks
 from tests.tiny import RECORDED
 
-# A smaller case covers each of these models.
-LARGE = r"like_\w+_eval|mobilenet_cifar_eval|\w+_tiny(_[23]s)?|continuous_(?!dnw_train)\w+"
+# The quick group keeps a smaller case of each system.
+LARGE = (
+    r"(like|mobilenet|continuous)_\w+|\w+_tiny(_[23]s)?|trajectory_nesterov|train_gan_repaired"
+    r"|small_(pyramid|dynamic|v2)|\w*resnet18\w*|(swinir|hat|metagan|spanplus)\w*"
+)
 
 
 @pytest.mark.parametrize(

@@ -43,6 +43,7 @@ SAME, WRONG, REFUSED = None, "wrong images", "cannot load"
     ],
     ids=lambda value: ",".join(value) if isinstance(value, dict) else None,
 )
+@pytest.mark.slow
 def test_a_warning_says_what_spandrel_does(name, options, expected):
     options = TINY[name] | options
     warnings = export_warnings(name, options)
@@ -68,6 +69,7 @@ def outcome(name, options):
     return SAME if relative_error(ours, expected) < OUTPUT_BOUND else WRONG
 
 
+@pytest.mark.slow
 def test_the_live_comparison(capsys):
     flags = [f"--config.model.{key}={value}" for key, value in TINY["hat_s"].items()]
     flags += ["--config.model.upscale=1", "--config.model.rgb_mean=0.4,0.5,0.6"]

@@ -22,6 +22,7 @@ def loss_of(model, images, labels):
 
 
 @pytest.mark.parametrize("path", CASES, ids=lambda path: path.stem)
+@pytest.mark.slow
 def test_one_pass_matches_the_original(path):
     case = Case(path)
     model = create_model(case.meta["model"], **case.meta["options"]).eval()

@@ -66,6 +66,7 @@ def test_a_stored_run_resumes_with_the_losses_that_it_had(name):
 
 
 @pytest.mark.parametrize("name", ["format_1/dnw", "format_1/subspaces", "format_1/superres"])
+@pytest.mark.slow
 def test_a_stored_run_trains_on(name):
     """These have kept only their last checkpoint."""
     run = Path(shutil.copytree(HERE / name, "run"))

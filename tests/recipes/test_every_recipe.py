@@ -108,11 +108,13 @@ def test_it_resumes_exactly(recipe, run):
 
 
 # Later losses drift apart as rounding grows, in a GAN or behind a ReLU above all.
+@pytest.mark.slow
 def test_one_device_gives_the_losses_of_four(recipe, run, one_device):
     recipe.train("one", **WITHOUT_VALIDATION)
     np.testing.assert_allclose(tiny.losses("one")[:4], tiny.losses(run)[:4], rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_bfloat16_follows_float32(recipe, run, one_device):
     recipe.train("half", precision="bfloat16", **WITHOUT_VALIDATION)
     ours, theirs = tiny.losses("half")[:4], tiny.losses(run)[:4]

@@ -67,6 +67,7 @@ def test_a_validation_is_cut_short_and_the_resumed_run_makes_up_for_it(step, unb
     np.testing.assert_equal(tiny.saved_arrays("run"), tiny.saved_arrays(folder))
 
 
+@pytest.mark.slow
 def test_callbacks_keep_their_state_over_a_validation_that_is_cut_short(monkeypatch):
     more = {"data__train_samples": 48, "boost_epochs": 1, "save_losses": "npz"}
     jaxtrain.train(tiny.config(**OFTEN, **more), "whole")
@@ -136,6 +137,7 @@ def test_a_request_does_not_wait_for_the_compiler(monkeypatch):
         released.set()
 
 
+@pytest.mark.slow
 def test_ctrl_c_ends_the_process_although_the_compiler_is_still_at_work():
     command = [sys.executable, "-m", "tests.cluster.sabotage", "SIGINT@compile", *tiny.flags()]
     done = subprocess.run(command, capture_output=True, text=True, timeout=200)

@@ -68,6 +68,7 @@ def movement(state, system):
     ],
     ids=["data", "fsdp", "accumulated", "hybrid-accumulated-remat", "dnw-hybrid-remat"],
 )
+@pytest.mark.slow
 def test_equals_one_large_batch_on_one_device(variant):
     system = variant.get("system", "topomoe")
     (state, metrics), (expected_state, expected) = trained(**variant), trained(system)
@@ -109,6 +110,7 @@ def test_remat_recomputes_the_blocks(system):
     assert products[1] > products[0]
 
 
+@pytest.mark.slow
 def test_the_compiler_plans_less_memory_under_remat():
     deep = {"model.depths": (6,), "model.patch_size": 1}
     plain, remat = (
@@ -120,6 +122,7 @@ def test_the_compiler_plans_less_memory_under_remat():
 
 @pytest.mark.parametrize("system", SYSTEMS)
 @pytest.mark.parametrize(("precision", "tag"), [("bfloat16", "bf16"), ("float16", "f16")])
+@pytest.mark.slow
 def test_mixed_precision_follows_float32_on_master_weights(precision, tag, system):
     state, metrics = trained(system, precision=precision, loss_scale=1024)
     _, expected = trained(system)

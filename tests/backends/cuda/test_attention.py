@@ -28,6 +28,7 @@ HEADS = 2
         ((3, 2), 70, 100, (1, 2), 30, "bias drop"),
     ],
 )
+@pytest.mark.slow
 def test_outputs_and_gradients(batch, queries, keys, parts, width, extras, monkeypatch):
     monkeypatch.setattr("jaxtrain.backends.cuda.attention._BIAS_PROGRAMS", 32)  # uneven groups
     projections = [

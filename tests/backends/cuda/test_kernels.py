@@ -19,7 +19,7 @@ from tests import tiny
 from tests.backends.cuda.interpreting import fused
 
 BATCH = {"image": np.zeros((16, 8, 8, 3), np.uint8), "label": np.zeros(16, np.int32)}
-QUICK = "small_static", "trajectory", "swinir_small_x4"
+QUICK = ("small_static",)
 CASES = [
     path
     for pattern in ("topomoe/*.npz", "neosr/swinir*.npz", "neosr/hat*.npz", "neosr/metagan*.npz")
@@ -88,6 +88,7 @@ def checked(monkeypatch):
 
 
 @pytest.mark.parametrize("precision", ["float32", "bfloat16", "float16"])
+@pytest.mark.slow
 def test_sound_kernels_pass_the_check(checked, precision, capsys):
     program = checked(precision=precision, model__attn_drop_rate=0.1)
     program.trace(BATCH)

@@ -64,6 +64,7 @@ def test_plain_kernels_on_an_a100_that_is_too_small(monkeypatch, capsys):
     ],
     ids=["topomoe", "dnw"],
 )
+@pytest.mark.slow
 def test_two_hosts_sum_gradients_in_float32(base, overrides, capsys):
     figures, launches = plan(
         base, "h200:16", precision="bfloat16", device_batch_size=8, **overrides
@@ -77,6 +78,7 @@ def test_two_hosts_sum_gradients_in_float32(base, overrides, capsys):
 
 
 @pytest.mark.parametrize(("registers", "kernel"), [(1, "cudnn_attention"), (0, "attention")])
+@pytest.mark.slow
 def test_a_vit_takes_cudnns_attention_where_it_serves(registers, kernel):
     model = {"name": "cls_vit", "img_size": 16, "patch_size": 4, "reg_tokens": registers}
     model |= {"depth": 1, "embed_dim": 32, "num_heads": 2}

@@ -84,6 +84,7 @@ def test_evaluation_only(learned):
     assert not Path("run").exists()
 
 
+@pytest.mark.slow
 def test_fine_tuning_and_the_lottery_ticket_keep_another_runs_graph(learned):
     fixed = {"model__graph": "fine_tune", "init_from": str(learned)}
     rewound = {"finetune__rewind_to": str(learned / "checkpoints/0")}
@@ -102,6 +103,7 @@ def test_fine_tuning_and_the_lottery_ticket_keep_another_runs_graph(learned):
         jaxtrain.train(tiny.config(tiny.DNW, init_from=str(learned), **rewound), "run")
 
 
+@pytest.mark.slow
 def test_removing_dead_nodes_keeps_the_logits(capsys):
     config = tiny.config(tiny.DNW).to_dict() | {"model": LIKE}
     jaxtrain.train(config | {"remat": True}, "run")
@@ -122,6 +124,7 @@ def test_removing_dead_nodes_keeps_the_logits(capsys):
     np.testing.assert_allclose(logits(small)["logits"], logits(whole)["logits"], atol=1e-6)
 
 
+@pytest.mark.slow
 def test_a_solver_that_runs_out_of_steps_stops_training_and_evaluation(capsys):
     flags = tiny.flags(CONTINUOUS, model__max_solver_steps=2)
     assert tiny.command("train", *flags, "--workdir=run") == 3
@@ -130,6 +133,7 @@ def test_a_solver_that_runs_out_of_steps_stops_training_and_evaluation(capsys):
     assert "Raise 'model.max_solver_steps'" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_the_solver_steps_over_the_global_batch_without_its_padding():
     images = np.random.default_rng(0).integers(256, size=(8, 16, 16, 1), dtype=np.uint8)
     one, four = (tiny.program(tiny.config(CONTINUOUS), devices) for devices in (1, 4))

@@ -137,6 +137,7 @@ def degraded():
     return *results, compiled.as_text()
 
 
+@pytest.mark.slow
 def test_inputs_are_damaged_but_aligned_with_their_targets(degraded):
     lq, gt = degraded[0]["lq"], degraded[0]["gt"]
     assert (lq.shape, gt.shape, lq.dtype) == ((32, 12, 12, 3), (32, 24, 24, 3), np.uint8)

@@ -74,6 +74,7 @@ def test_perceptual_matches_torchvision(vgg19):
     reference.assert_matches(losses, expected, *reference.image_pair(2, 17, 22))
 
 
+@pytest.mark.slow
 def test_dists_matches_torchvision_and_rests_at_the_target(dists):
     losses = reference.load_losses(dists={"weight": 1} | dists.files)
     output, target = reference.image_pair(2, 19, 22)
@@ -83,6 +84,7 @@ def test_dists_matches_torchvision_and_rests_at_the_target(dists):
         assert value == 0 and not np.any(gradient)
 
 
+@pytest.mark.slow
 def test_fdl_on_vgg_matches_torchvision_and_survives_flat_images(vgg19):
     def maps(x):
         found = reference.taps(
@@ -104,6 +106,7 @@ def test_fdl_on_vgg_matches_torchvision_and_survives_flat_images(vgg19):
     assert np.isfinite(value) and np.isfinite(gradient).all()
 
 
+@pytest.mark.slow
 def test_fdl_on_the_real_dinov2_matches_transformers():
     keys = {"dino_size": "small", "dino_layers": (0, 2), "dino_weights": (1, 0.5), "stride": 2}
     groups = {"fdl": {"weight": 1, "patch_size": 2} | keys}

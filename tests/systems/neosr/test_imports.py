@@ -62,6 +62,7 @@ def test_vectors_that_never_iterated_are_settled_however_the_file_comes_in():
         np.testing.assert_array_equal(start.buffers[f"{layer}.weight_u"], u)
 
 
+@pytest.mark.slow
 def test_a_diverged_discriminator_is_refused_and_the_generator_can_go_on(capsys):
     change_discriminator(lambda name, a: 1e4 * a if name.startswith(("conv0", "conv9")) else a)
     assert import_run() == 2

@@ -66,6 +66,7 @@ def objective(model, dtype=None, remat=False):
 
 
 @pytest.mark.parametrize("name", PARAMETERS)
+@pytest.mark.slow
 def test_parameters_of_the_default_size(name):
     params, _ = split_arrays(outline(name))
     assert sum(math.prod(array.shape) for array in params.values()) == PARAMETERS[name]
@@ -92,6 +93,7 @@ def test_sizes_off_the_window_are_padded_by_reflection():
 
 
 @pytest.mark.parametrize("name", TINY)
+@pytest.mark.slow
 def test_mixed_precision_and_remat_reach_the_layers(name):
     model, x = outline(name, **TINY[name]), images(2, 24, 24, 3)
     plain, mixed = (
@@ -109,6 +111,7 @@ def test_mixed_precision_and_remat_reach_the_layers(name):
 
 
 @pytest.mark.parametrize("name", ["patchgan", "spanplus"])
+@pytest.mark.slow
 def test_remat_changes_no_gradient_and_moves_the_vectors_once(name):
     model, x = randomized(name, **TINY[name]), images(2, 8, 8, 3)
     plain, again = (

@@ -86,6 +86,7 @@ def gradients(**overrides):
     ]
 
 
+@pytest.mark.slow
 def test_the_gan_term_moves_the_generator_and_its_weight_leaves_the_discriminator_alone():
     (weak, critic), (strong, same) = gradients(loss__gan__weight=1e-9), gradients()
     assert np.linalg.norm(strong - weak) > 0.01 * np.linalg.norm(weak)
@@ -197,6 +198,7 @@ def test_sets_are_scored_apart_and_inputs_without_targets_are_only_saved(run, ca
 
 
 @pytest.mark.parametrize("base", [tiny.SUPERRES, FULL], ids=["pairs", "degradations"])
+@pytest.mark.slow
 def test_a_run_without_validation_finishes_and_draws_only_its_curves(base):
     assert jaxtrain.train(tiny.config(base | {"data.val_split": None}), "run")["finished"]
     assert [file.name for file in Path("run/figures").iterdir()] == ["curves.png"]

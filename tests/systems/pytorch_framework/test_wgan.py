@@ -50,6 +50,7 @@ def test_lenet_finds_eight_classes_among_the_samples():
     assert Path("gan/figures/samples-0000176.png").exists()
 
 
+@pytest.mark.slow
 def test_a_generator_of_patches_from_sources_of_ones_own(capsys):
     data = toys.write_data(count=15)
     overrides = {

@@ -157,6 +157,7 @@ def test_an_imported_state_dict_refits_its_minterms_or_says_how(run, photos, cap
     assert np.mean([("even" in row["labels"]) == (row["file"][0] in "02468") for row in rows]) > 0.9
 
 
+@pytest.mark.slow
 def test_a_gaussian_run_with_the_sampler_resumes_within_an_epoch(no_figures):
     changes = {"data.sampler": "minterms", "checkpoint_every": 3, "keep_checkpoints": 3}
     config = jaxtrain.load_config(RECIPE, SHORT | changes)
@@ -170,6 +171,7 @@ def test_a_gaussian_run_with_the_sampler_resumes_within_an_epoch(no_figures):
     np.testing.assert_equal(tiny.saved_arrays("run"), arrays)
 
 
+@pytest.mark.slow
 def test_each_bag_predicts_by_its_own_minterms_also_under_noise(photos, no_figures):
     changes = {"bags": 2, "bag_size": 16, "noise_passes": 2, "eval_every": 0}
     changes["data.join"] = "digits"

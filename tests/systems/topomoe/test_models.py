@@ -39,6 +39,7 @@ def test_all_39_names_are_known():
 
 
 @pytest.mark.parametrize("name", CATALOG)
+@pytest.mark.slow
 def test_counts_match_the_original(name):
     model = abstract(name)
     assert count(model) == CATALOG[name]["parameters"]
