@@ -1,6 +1,6 @@
 """Measure the time and memory that a run needs to reach its first step, as its files multiply.
 
-    python scripts/measure_data_scale.py [COUNT ...]
+    python scripts/measure_data_scale.py [COUNT ...] [--sources folder table pack]
 
 The images are tiny files in a temporary folder, in 1,000 classes. Each figure is the median of
 three runs.
@@ -19,6 +19,7 @@ from pathlib import Path
 from PIL import Image
 
 CLASSES = 1000
+SOURCES = {"folder": "images", "table": "labels.csv", "pack": "pack"}
 TINY = {"img_size": 8, "patch_size": 4, "depths": 1, "embed_dim": 16}
 
 
@@ -64,7 +65,9 @@ def first_step(source: Path, workdir: Path) -> tuple[float, float, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("counts", nargs="*", type=int, default=[2000, 100_000, 1_000_000])
-    counts = sorted(parser.parse_args().counts)
+    parser.add_argument("--sources", nargs="+", choices=list(SOURCES), default=list(SOURCES))
+    arguments = parser.parse_args()
+    counts = sorted(arguments.counts)
     print("| source | files | wall s | CPU s | peak MiB |\n|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as name:
         root = Path(name)
@@ -72,8 +75,11 @@ def main() -> None:
             grow(root, start, stop)
             if not start:
                 first_step(root / "images", root / "run")  # fills the compilation cache
-            for kind, source in {"folder": "images", "table": "labels.csv"}.items():
-                runs = [first_step(root / source, root / "run") for _ in range(3)]
+            if "pack" in arguments.sources:
+                pack = ["pack", str(root / "images"), f"--output={root / 'pack'}", "--overwrite"]
+                subprocess.run([sys.executable, "-m", "jaxtrain", *pack], check=True)
+            for kind in arguments.sources:
+                runs = [first_step(root / SOURCES[kind], root / "run") for _ in range(3)]
                 wall, cpu, peak = map(statistics.median, zip(*runs, strict=True))
                 print(f"| {kind} | {stop:,} | {wall:.1f} | {cpu:.1f} | {peak:,.0f} |", flush=True)
 
