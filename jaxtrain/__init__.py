@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from jaxtrain.errors import DivergedError as DivergedError
     from jaxtrain.errors import StoppedError as StoppedError
     from jaxtrain.errors import UsageError as UsageError
+    from jaxtrain.interop.graphs.module import from_torch as from_torch
     from jaxtrain.interop.state_dict import load_state_dict as load_state_dict
     from jaxtrain.interop.state_dict import state_dict as state_dict
     from jaxtrain.layers.probe import Probe as Probe
@@ -62,6 +63,7 @@ _HOMES = {
     "UsageError": "errors",
     "create_model": "models.registry",
     "default_config": "config.recipes",
+    "from_torch": "interop.graphs.module",
     "list_models": "models.registry",
     "load_config": "config.recipes",
     "load_state_dict": "interop.state_dict",

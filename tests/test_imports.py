@@ -36,6 +36,10 @@ MODULES = {
     ".".join(path.relative_to(ROOT / "jaxtrain").with_suffix("").parts): path
     for path in sorted((ROOT / "jaxtrain").rglob("*.py"))
 }
+CONVERTING = [
+    *(f"interop.graphs.{name}" for name in ("conversion", "module", "proof", "tracing")),
+    "models.torch_modules",
+]
 
 
 def entry(module):
@@ -83,7 +87,8 @@ def test_imports_form_no_circle():
 @pytest.mark.parametrize(
     ("package", "names", "exceptions"),
     [
-        ("", ("torch", "torchvision", "timm", "spandrel", "parity"), []),
+        ("", ("torchvision", "spandrel", "parity"), []),
+        ("", ("torch", "timm"), CONVERTING),
         ("", ("tensorflow",), ["data.sources.tfds"]),  # to prepare a data set, with that extra
         ("data.", ("jax",), []),  # so that workers start quickly
         ("models.", ("optax",), []),
@@ -114,7 +119,7 @@ def test_shared_code_names_no_system():
 
 IMPORTING_ALL = """
 import os, pkgutil, threading, warnings
-import flax.nnx, grain, jax, matplotlib.figure, optax, orbax.checkpoint
+import flax.nnx, grain, jax, matplotlib.figure, optax, orbax.checkpoint, torch.export
 from PIL import Image, PngImagePlugin, TiffImagePlugin
 
 def state():
@@ -143,6 +148,11 @@ for old, new in zip(before, state()):
 def test_importing_changes_nothing_outside_the_package():
     result = subprocess.run([sys.executable, "-c", IMPORTING_ALL], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
+
+
+def test_training_a_built_in_model_does_not_import_torch():
+    code = "import sys, jaxtrain.api, jaxtrain.vision.classification.task; print('torch' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "False"
 
 
 def test_help_does_not_wait_for_jax():

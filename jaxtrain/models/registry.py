@@ -9,6 +9,7 @@ from flax import nnx
 
 from jaxtrain.errors import UsageError, suggest
 from jaxtrain.layers.keys import with_quick_keys
+from jaxtrain.models import torch_modules
 from jaxtrain.models.architecture import Architecture
 from jaxtrain.plugins import import_plugin, is_plugin
 from jaxtrain.schema import Options
@@ -23,6 +24,8 @@ def list_models() -> list[str]:
 def find_architecture(name: str) -> Architecture:
     if is_plugin(name):
         return _from_signature(name)
+    if name.startswith(torch_modules.TIMM):
+        return torch_modules.from_timm(name)
     for models in provided("models"):
         if name in models:
             return models[name]
@@ -35,7 +38,7 @@ def create_model(name: str, *, rngs: nnx.Rngs | None = None, **options: Any) -> 
     """A freshly initialised model.
 
     Args:
-        name: One of `list_models()`, or `module:factory` for a model of your own.
+        name: One of `list_models()`, `timm/NAME`, or `module:factory` for a model of your own.
         rngs: The source of the initial weights and of dropout. Seed 0 by default.
         **options: The options of the model's family. They override what the name implies.
     """
@@ -51,10 +54,15 @@ def _from_signature(name: str) -> Architecture:
     # nnx's metaclass hides the signature of a module's constructor.
     function = factory.__init__ if isinstance(factory, type) else factory  # type: ignore[misc]
     parameters = inspect.signature(function).parameters.values() if callable(function) else ()
-    if not any(p.name == "rngs" or p.kind is p.VAR_KEYWORD for p in parameters):
+    takes_rngs = any(p.name == "rngs" for p in parameters)
+    is_open = any(p.kind is p.VAR_KEYWORD for p in parameters)
+    is_torch = not takes_rngs and torch_modules.may_give_torch(factory)
+    is_torch &= isinstance(factory, type) or not is_open  # such a function has always got `rngs`
+    if not (takes_rngs or is_open or is_torch):
         raise UsageError(
             f"The model '{name}' cannot be called with rngs=. Name an nnx.Module class, or a "
-            "function that builds one, which takes its options and `rngs` as keywords."
+            "function that builds one, which takes its options and `rngs` as keywords. A "
+            "torch.nn.Module needs no `rngs`."
         )
     fields: dict[str, Any] = {
         p.name: (Any, ... if p.default is p.empty else p.default)
@@ -69,4 +77,5 @@ def _from_signature(name: str) -> Architecture:
             )
         return model
 
-    return Architecture(build, pydantic.create_model("PluginOptions", __base__=Options, **fields))
+    options = pydantic.create_model("PluginOptions", __base__=Options, **fields)
+    return Architecture(partial(torch_modules.build, name, factory) if is_torch else build, options)

@@ -16,7 +16,7 @@ class ModelSettings(Options):
     """The key of these settings, for messages."""
 
     name: str
-    """One of `jaxtrain.list_models()`, or `module:factory`. Other keys are the model's options."""
+    """One of `jaxtrain.list_models()`, `timm/NAME` or `module:factory`. Other keys are options."""
 
     @pydantic.model_validator(mode="before")
     @classmethod

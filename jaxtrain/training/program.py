@@ -36,7 +36,7 @@ class Program:
         _check_groups(updates, model.params)
         self.groups = list({g.name: g for update in updates for g in update.groups}.values())
         """As the task declared them, frozen parameters included."""
-        self.frozen = frozen_paths(settings.finetune, model.tensors)
+        self.frozen = frozen_paths(settings.finetune, model.tensors) | model.fixed_paths()
         self.updates = freeze(updates, self.frozen)
         self._check_settings()
 

@@ -7,7 +7,8 @@ import jax
 import numpy as np
 from flax import nnx
 
-from jaxtrain.interop.mapping import Tensor, tensor_map
+from jaxtrain.interop.graphs.module import TorchModule
+from jaxtrain.interop.mapping import Tensor, named_modules, tensor_map
 from jaxtrain.settings import Settings
 from jaxtrain.training.sharding import Partitioner, place
 from jaxtrain.training.state import Skeleton, split_arrays
@@ -52,12 +53,32 @@ class ShardedModel:
             return finish(params, buffers, seed)
 
         own = self.params | self.buffers
+        if own.keys() - weights.keys():
+            weights = self._drawn_by_torch() | weights
         placed = {path: place(array, own[path].sharding) for path, array in weights.items()}
         shardings = jax.tree.map(lambda array: array.sharding, abstract)
         # It runs once, so a quick compilation is worth more than quick code.
         quick = {"xla_backend_optimization_level": 1}
         compiled = jax.jit(create, out_shardings=shardings, compiler_options=quick)
         return compiled(np.uint32(self.settings.seed), placed)
+
+    def fixed_paths(self) -> frozenset[str]:
+        """The parameters of converted modules that do not require gradients."""
+        paths, modules = {t.name: t.path for t in self.tensors}, self._converted()
+        return frozenset(paths[prefix + n] for prefix, m in modules for n in m.conversion.fixed)
+
+    def _converted(self) -> list[tuple[str, TorchModule]]:
+        modules = named_modules(self.outline)
+        return [(name and f"{name}.", m) for name, m in modules if isinstance(m, TorchModule)]
+
+    def _drawn_by_torch(self) -> dict[str, np.ndarray]:
+        """The first values of any converted modules, by path."""
+        paths, drawn = {t.name: t.path for t in self.tensors}, {}
+        for prefix, module in self._converted():
+            fresh = module.fresh
+            tensors = fresh(self.settings.seed) if fresh else module.conversion.state_dict()
+            drawn |= {paths[prefix + own]: array for own, array in tensors.items()}
+        return drawn
 
 
 def outline(task: Task) -> tuple[nnx.Module, list[Tensor]]:

@@ -1,0 +1,170 @@
+"""ATen's operators on feature maps. Here each takes and gives its maps with the channels last."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxtrain.layers.resize import resize
+from jaxtrain.layers.standard import at_least_float32
+
+
+def convolve(
+    x: Any,
+    weight: Any,
+    bias: Any,
+    *,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    transposed: bool,
+    output_padding: Sequence[int],
+    groups: int,
+) -> Any:
+    """`weight` has PyTorch's layout."""
+    rank = x.ndim - 2
+    stride, padding, dilation, extra = (
+        _each(values, rank) for values in (stride, padding, dilation, output_padding)
+    )
+    pads, spread = [(p, p) for p in padding], (1,) * rank
+    if transposed:  # a convolution of the spread-out input with the mirrored kernel
+        weight = weight.reshape(groups, -1, *weight.shape[1:]).swapaxes(1, 2)
+        weight = jnp.flip(weight.reshape(-1, *weight.shape[2:]), range(2, x.ndim))
+        reaches = np.multiply(dilation, np.subtract(weight.shape[2:], 1)) - padding
+        pads = [(reach, reach + more) for reach, more in zip(reaches.tolist(), extra, strict=True)]
+        stride, spread = spread, stride
+    axes = "DHW"[-rank:]
+    numbers = f"N{axes}C", f"{axes}IO", f"N{axes}C"
+    kernel = weight.transpose(*range(2, x.ndim), 1, 0)
+    y = lax.conv_general_dilated(x, kernel, stride, pads, spread, dilation, numbers, groups)
+    return y if bias is None else y + bias
+
+
+def batch_norm(
+    x: Any, weight: Any, bias: Any, mean: Any, var: Any, training: bool, share: float, eps: float
+) -> tuple[Any, ...]:
+    """The output, two results that no forward pass reads, and the new running statistics."""
+    y, axes = at_least_float32(x), tuple(range(x.ndim - 1))
+    centre, spread = (y.mean(axes), y.var(axes)) if training else (mean, var)
+    if training and mean is not None:
+        count = x.size // x.shape[-1]
+        mean = (1 - share) * mean + share * lax.stop_gradient(centre)
+        var = (1 - share) * var + share * lax.stop_gradient(spread) * (count / max(count - 1, 1))
+    y = affine((y - centre) * lax.rsqrt(spread + eps), weight, bias)
+    return y.astype(x.dtype), None, None, mean, var
+
+
+def affine(x: Any, weight: Any, bias: Any) -> Any:
+    x = x if weight is None else x * weight
+    return x if bias is None else x + bias
+
+
+def standardize(x: Any, axes: tuple[int, ...], eps: float) -> Any:
+    centred = (y := at_least_float32(x)) - y.mean(axes, keepdims=True)
+    return centred * lax.rsqrt((centred * centred).mean(axes, keepdims=True) + eps)
+
+
+def _group_norm(x: Any, weight: Any, bias: Any, *sizes_and_eps: Any) -> tuple[Any]:
+    *_, groups, eps = sizes_and_eps
+    grouped = x.reshape(len(x), -1, groups, x.shape[-1] // groups)
+    return (affine(standardize(grouped, (1, 3), eps).reshape(x.shape), weight, bias),)
+
+
+def _each(values: int | Sequence[int], rank: int = 2) -> tuple[int, ...]:
+    return tuple(np.broadcast_to(values, rank).tolist())
+
+
+def _window_pads(
+    x: Any, spans: Sequence[int], stride: Sequence[int], padding: Sequence[int], ceil_mode: bool
+) -> list[tuple[int, int]]:
+    """In ceil mode a last window may hang over the end, if it starts before the padding."""
+    pads = []
+    for side, span, step, pad in zip(x.shape[1:3], spans, stride, padding, strict=True):
+        steps = math.ceil((side + 2 * pad - span) / step)
+        hangs = ceil_mode and steps * step < side + pad
+        pads.append((pad, steps * step + span - side - pad if hangs else pad))
+    return pads
+
+
+def _max_pool(
+    x: Any, size: Any, stride: Any = (), padding: Any = 0, dilation: Any = 1, ceil: bool = False
+) -> tuple[Any]:
+    size, stride, dilation = _each(size), _each(stride or size), _each(dilation)
+    spans = [d * (n - 1) + 1 for n, d in zip(size, dilation, strict=True)]
+    pads = [(0, 0), *_window_pads(x, spans, stride, _each(padding), ceil), (0, 0)]
+    window, strides = (1, *size, 1), (1, *stride, 1)
+    return (lax.reduce_window(x, -np.inf, lax.max, window, strides, pads, None, (1, *dilation, 1)),)
+
+
+def _average_pool(
+    x: Any,
+    size: Any,
+    stride: Any = (),
+    padding: Any = 0,
+    ceil: bool = False,
+    count_include_pad: bool = True,
+    divisor: int | None = None,
+) -> Any:
+    size, stride, padding = _each(size), _each(stride or size), _each(padding)
+    pads = [(0, 0), *_window_pads(x, size, stride, padding, ceil), (0, 0)]
+    total = lax.reduce_window(
+        at_least_float32(x), 0.0, lax.add, (1, *size, 1), (1, *stride, 1), pads
+    )
+    counts = []
+    for axis, side in enumerate(x.shape[1:3]):
+        starts = np.arange(total.shape[axis + 1]) * stride[axis] - padding[axis]
+        margin = padding[axis] * count_include_pad
+        counts.append(np.minimum(starts + size[axis], side + margin) - np.maximum(starts, -margin))
+    return (total / (divisor or np.outer(*counts)[..., None])).astype(x.dtype)
+
+
+def _adaptive_average_pool(x: Any, size: Sequence[int]) -> Any:
+    if tuple(size) == (1, 1):
+        return x.mean((1, 2), keepdims=True)
+    for new in size:
+        old, cells = x.shape[1], range(new)
+        means = [x[:, cell * old // new : -(-(cell + 1) * old // new)].mean(1) for cell in cells]
+        x = jnp.stack(means, axis=2)  # so the other axis comes first
+    return x
+
+
+def _nearest(x: Any, size: Sequence[int] | None, factors: Sequence[float] | None) -> Any:
+    for axis, old in enumerate(x.shape[1:3]):
+        new = size[axis] if size else math.floor(old * (factors or ())[axis])
+        step = np.float32(1 / factors[axis] if factors else old / new)
+        if new % old == 0 and step == np.float32(old / new):
+            x = jnp.repeat(x, new // old, axis + 1)
+        else:
+            sources = np.minimum((np.arange(new, dtype=np.float32) * step).astype(int), old - 1)
+            x = jnp.take(x, sources, axis + 1)
+    return x
+
+
+def _interpolate(mode: Any, x: Any, size: Any, align_corners: bool, factors: Any) -> Any:
+    exact = size or [side * factor for side, factor in zip(x.shape[1:3], factors, strict=True)]
+    height, width = map(math.floor, exact)
+    spacing = (height, width) if align_corners else (exact[0], exact[1])
+    return resize(x, spacing, mode, align_corners=align_corners)[:, :height, :width]
+
+
+SPATIAL: dict[str, Callable[..., Any]] = {
+    "_adaptive_avg_pool2d": _adaptive_average_pool,
+    "_native_batch_norm_legit.no_stats": lambda x, weight, bias, *rest: batch_norm(
+        x, weight, bias, None, None, *rest
+    ),
+    "_native_batch_norm_legit_functional": batch_norm,
+    "_native_batch_norm_legit_no_training": lambda x, weight, bias, mean, var, *rest: batch_norm(
+        x, weight, bias, mean, var, False, *rest
+    ),
+    "adaptive_avg_pool2d": _adaptive_average_pool,
+    "avg_pool2d": _average_pool,
+    "max_pool2d_with_indices": _max_pool,
+    "native_group_norm": _group_norm,
+    "upsample_bicubic2d.vec": partial(_interpolate, "bicubic"),
+    "upsample_bilinear2d.vec": partial(_interpolate, "bilinear"),
+    "upsample_nearest2d.vec": _nearest,
+}

@@ -1,0 +1,162 @@
+"""`from_torch` proves each conversion itself, so one that returns has matched PyTorch."""
+
+import random
+
+import jax
+import numpy as np
+import pytest
+import torch
+from flax import nnx
+from torch import nn
+from torch.nn import functional as F  # noqa: N812
+
+import jaxtrain
+
+
+class Net(nn.Module):
+    """A convolution, then `function` of the module and its maps."""
+
+    def __init__(self, function, **layers):
+        super().__init__()
+        self.function, self.stem = function, nn.Conv2d(3, 4, 3, padding=1)
+        for name, layer in layers.items():
+            setattr(self, name, layer)
+
+    def forward(self, x):
+        return self.function(self, self.stem(x))
+
+
+def convert(module):
+    return jaxtrain.from_torch(module, torch.zeros(2, 3, 7, 10))
+
+
+def joined(*functions):
+    return lambda net, x: torch.cat([f(net, x).flatten(1) for f in functions], dim=1)
+
+
+def calling(*layers):
+    named = {f"layer{i}": layer for i, layer in enumerate(layers)}
+    return Net(joined(*(lambda net, x, n=n: getattr(net, n)(x) for n in named)), **named)
+
+
+def of_maps(*functions):
+    return Net(joined(*(lambda _, x, f=f: f(x) for f in functions)))
+
+
+def attention(x, **options):
+    q = x.permute(0, 2, 3, 1)
+    return F.scaled_dot_product_attention(q, q.flip(2), q * 2, **options)
+
+
+def without_gradient(net, x):
+    with torch.no_grad():
+        scale = x.mean()
+    return x * scale + x.detach() ** 2
+
+
+def tied():
+    net = Net(
+        lambda net, x: net.second(net.first(x)), first=nn.Linear(10, 10), second=nn.Linear(10, 10)
+    )
+    net.second.weight = net.first.weight
+    return net
+
+
+MODULES = {
+    "convolutions": lambda: calling(
+        nn.Conv2d(4, 6, (3, 2), 2, 1, dilation=(2, 1), groups=2),
+        nn.Conv2d(4, 4, 3, padding=1, groups=4, padding_mode="reflect"),
+        nn.ConvTranspose2d(4, 6, 3, 2, 1, output_padding=1, groups=2),
+        nn.utils.parametrizations.spectral_norm(nn.Conv2d(4, 2, 1)),
+    ),
+    "pools": lambda: calling(
+        nn.Sequential(nn.ReLU(), nn.MaxPool2d(3, 2, 1)),
+        nn.MaxPool2d(2, ceil_mode=True),
+        nn.AvgPool2d(3, 2, 1, ceil_mode=True),
+        nn.AvgPool2d(3, 2, 1, ceil_mode=True, count_include_pad=False),
+        nn.AdaptiveAvgPool2d((3, 4)),
+    ),
+    "norms": lambda: calling(
+        nn.BatchNorm2d(4), nn.GroupNorm(2, 4), nn.LayerNorm((7, 10)), nn.InstanceNorm2d(4)
+    ),
+    "resizing": lambda: calling(
+        nn.Upsample(scale_factor=2),
+        nn.Upsample((5, 13)),
+        nn.Upsample(scale_factor=1.5, mode="bilinear"),
+        nn.Upsample((9, 4), mode="bicubic", align_corners=True),
+        nn.PixelShuffle(2),
+    ),
+    "kinks": lambda: of_maps(
+        lambda x: x.relu().clamp(0, 0.3),
+        lambda x: F.relu6(x) + F.leaky_relu(x.relu()) + x.relu().abs(),
+        lambda x: F.hardswish(x) + F.elu(x) + F.gelu(x) + F.mish(x) + F.softplus(x),
+        lambda x: (0 * x).norm(dim=1) + x.relu().max(1).values + x.amax(1) + x.std(1),
+    ),
+    "indexing": lambda: of_maps(
+        lambda x: F.pad(x, (1, -2, 0, 1), value=0.5).roll((1, -2), (2, 3))[:, 1:, ::2],
+        lambda x: x[:, torch.tensor([2, 0, 2])].topk(2, dim=1).values.cumsum(-1),
+        lambda x: F.unfold(x, 3, padding=1),
+    ),
+    "attention": lambda: of_maps(
+        attention,
+        lambda x: attention(x, is_causal=True, scale=0.3),
+        lambda x: attention(x, attn_mask=x[:, :1, :1].expand(-1, 1, 10, 10)),
+    ),
+    "randomness": lambda: calling(nn.Dropout(0.3), nn.Dropout2d(0.5), nn.Dropout(0.0)),
+    "no_grad": lambda: Net(without_gradient),
+    "tied": tied,
+    "a fixed batch": lambda: Net(
+        lambda net, x: net.drop(x).view(int(x.shape[0]), -1), drop=nn.Dropout()
+    ),
+}
+
+
+@pytest.mark.parametrize("name", MODULES)
+def test_it_computes_what_pytorch_does(name):
+    torch.manual_seed(0)
+    module, x = MODULES[name]().eval(), torch.randn(5, 3, 7, 10)
+    model = convert(module)
+    ours = nnx.jit(lambda model, x: model(x))(model, x.permute(0, 2, 3, 1).numpy())
+    expected = module(x).detach()
+    expected = expected.permute(0, 2, 3, 1) if expected.ndim == 4 else expected
+    np.testing.assert_allclose(ours, expected, atol=1e-5)
+    theirs = {key: tensor.numpy() for key, tensor in module.state_dict().items()}
+    assert list(jaxtrain.state_dict(model)) == list(theirs)
+    np.testing.assert_equal(jaxtrain.state_dict(model), theirs)
+
+
+def test_training_draws_anew_and_moves_the_statistics_of_the_copy_alone():
+    module = nn.Sequential(nn.BatchNorm2d(3), nn.Dropout(0.25))
+    model, x = convert(module), jax.random.normal(jax.random.key(0), (20, 7, 10, 3))
+    first, second = model(x), model(x)
+    assert np.mean(first == 0) == pytest.approx(0.25, abs=0.02)
+    assert np.mean((first == 0) & (second == 0)) == pytest.approx(0.25**2, abs=0.02)
+    assert jaxtrain.state_dict(model)["0.num_batches_tracked"] == 2
+    assert module[0].num_batches_tracked == 0
+
+
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(context, gradient):
+        return -gradient
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda _, x: Reversed.apply(x), r"gradient of 'stem\.bias' differs.*autograd\.Function"),
+        (lambda _, x: x * random.random(), "Python's or NumPy's random numbers"),
+        (lambda _, x: x if x.sum() > 0 else -x, "values decide its control flow"),
+        (lambda _, x: x * x[x > 0].sum(), "values decide a shape"),
+        (lambda net, x: net.pool(x), r"at 'pool'.*lacks the operator 'aten\.adaptive_max_pool2d"),
+        (lambda _, x: (x, x + 1), "2 outputs"),
+        (lambda _, x: (x - x.mean(0)).view(int(x.shape[0]), -1), "its 'output' differs"),
+    ],
+)
+def test_what_would_differ_is_refused(function, message):
+    with pytest.raises(jaxtrain.UsageError, match=message):
+        convert(Net(function, pool=nn.AdaptiveMaxPool2d(3)))
