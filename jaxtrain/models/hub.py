@@ -57,8 +57,8 @@ def fetch(name: str) -> Pretrained:
     except (NotImplementedError, KeyError) as error:
         cause = f"its settings lack {error}" if isinstance(error, KeyError) else error
         raise UsageError(
-            f"jaxtrain cannot build '{name}': {cause}. Choose a ResNet, ViT or DINOv2 from timm "
-            "or transformers."
+            f"jaxtrain cannot build '{name}': {cause}. Choose a model of timm, or a ViT or DINOv2 "
+            "from transformers."
         ) from None
 
 
@@ -76,8 +76,6 @@ def download_weights(name: str) -> Path:
 def _from_timm(repository: str, config: dict[str, Any]) -> Pretrained:
     # Our plain `vit_*_patch16_*` have no class token.
     name = re.sub(r"^(?=vit_\w+_patch16_)", "cls_", config["architecture"])
-    if name not in list_models():
-        raise NotImplementedError(f"its architecture is '{config['architecture']}'")
     published = config["pretrained_cfg"]
     channels, height, width = published["input_size"]
     crop_mode = published.get("crop_mode", "center")
@@ -89,8 +87,9 @@ def _from_timm(repository: str, config: dict[str, Any]) -> Pretrained:
     options |= config.get("model_args", {})
     try:
         find_architecture(name).parse(options)
-    except UsageError as error:
-        raise NotImplementedError(f"its options do not fit '{name}' ({error})") from None
+    except UsageError:  # we have no port, or one without these options
+        name = f"timm/{config['architecture']}"
+        find_architecture(name).parse(options)
     data = {
         "image_size": height,
         "crop_pct": published["crop_pct"],

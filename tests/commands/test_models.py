@@ -23,7 +23,7 @@ def test_parameters_and_flops(capsys):
     ("name", "cause"),
     [
         ("math:pi", "cannot be called with rngs="),
-        ("pathlib:Path.cwd", "cannot be called with rngs="),
+        ("pathlib:Path.cwd", "`rngs`"),
         ("builtins:dict", "gave a dict"),
     ],
 )

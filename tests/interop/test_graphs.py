@@ -115,13 +115,12 @@ MODULES = {
 def test_it_computes_what_pytorch_does(name):
     torch.manual_seed(0)
     module, x = MODULES[name]().eval(), torch.randn(5, 3, 7, 10)
-    model = convert(module)
+    model, theirs = convert(module), {k: t.numpy() for k, t in module.state_dict().items()}
+    assert list(jaxtrain.state_dict(model)) == list(theirs)
     ours = nnx.jit(lambda model, x: model(x))(model, x.permute(0, 2, 3, 1).numpy())
     expected = module(x).detach()
     expected = expected.permute(0, 2, 3, 1) if expected.ndim == 4 else expected
     np.testing.assert_allclose(ours, expected, atol=1e-5)
-    theirs = {key: tensor.numpy() for key, tensor in module.state_dict().items()}
-    assert list(jaxtrain.state_dict(model)) == list(theirs)
     np.testing.assert_equal(jaxtrain.state_dict(model), theirs)
 
 

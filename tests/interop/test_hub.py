@@ -87,13 +87,15 @@ def test_options_need_no_weights(repository):
     assert (pretrained.data["image_size"], pretrained.classes) == (64, ("a", "b"))
     with pytest.raises(jaxtrain.UsageError, match=r"has no 'model\.safetensors'"):
         _ = pretrained.tensors
+    (repository / "config.json").write_text(json.dumps(config | {"architecture": "convnext_tiny"}))
+    assert hub.fetch("hf://owner/name").model["name"] == "timm/convnext_tiny"
 
 
 @pytest.mark.parametrize(
     ("config", "message"),
     [
         ('{"architectures": ["BertModel"]}', "its architecture is 'BertModel'"),
-        ('{"architecture": "convnext_tiny"}', "its architecture is 'convnext_tiny'"),
+        ('{"architecture": "convnext_tiny"}', "lack 'pretrained_cfg'"),
         ('{"architectures": ["Dinov2Model"], "use_swiglu_ffn": true}', "'use_swiglu_ffn' is True"),
         ('{"architectures": ["ViTModel"]}', "lack 'hidden_size'"),
         ("<html>", "not a JSON object"),

@@ -59,7 +59,9 @@ def prove(module: torch.nn.Module, graph: Graph, shape: tuple[int, ...], *, trai
     def objective(params: Any, others: Any, x: Any, draws: Any) -> Any:
         tensors = {name: (params | others)[own] for name, own in names.items()}
         y, changed = apply(graph, tensors, _channels_last(x), draws, _replaying)
-        return (y * _channels_last(direction)).sum(), (y, changed)
+        if y.shape != (weights := _channels_last(direction)).shape:
+            raise ConversionError(f"its output has the shape {y.shape} here, not {weights.shape}.")
+        return (y * weights).sum(), (y, changed)
 
     rows = [draw if graph.takes_any_batch else _by_example(draw) for draw in draws]
     params = {name: before[name] for name in trained}

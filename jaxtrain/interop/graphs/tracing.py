@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch.export.graph_signature import InputKind, OutputKind
+from torch.fx.experimental.symbolic_shapes import is_concrete_int
 
 from jaxtrain.errors import headline
 from jaxtrain.interop.graphs.graph import Graph, Node, Ref
@@ -29,7 +30,7 @@ def trace(module: torch.nn.Module, shape: tuple[int, ...], *, training: bool) ->
     """`shape` is that of one example, in PyTorch's order."""
     program, takes_any_batch = _export(module, shape, training, batch=2), True
     (source,) = (n for n in program.graph.nodes if n.name in program.graph_signature.user_inputs)
-    if isinstance(source.meta["val"].shape[0], int):  # which export does not mention
+    if is_concrete_int(source.meta["val"].shape[0]):  # which export does not mention
         program, takes_any_batch = _export(module, shape, training, batch=1), False
 
     signature, entries = program.graph_signature, module.state_dict().keys()
