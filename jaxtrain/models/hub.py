@@ -1,4 +1,4 @@
-"""Pretrained models from the Hugging Face hub, named `hf://OWNER/NAME`."""
+"""Pretrained models from the Hugging Face hub, named `hf://OWNER/NAME[@REVISION]`."""
 
 import json
 import re
@@ -11,11 +11,12 @@ from jaxtrain.errors import UsageError
 from jaxtrain.interop import hub_transformers
 from jaxtrain.interop.files import read_file
 from jaxtrain.interop.layout import Tensors
-from jaxtrain.models.registry import find_architecture, list_models
+from jaxtrain.models.registry import find_architecture
 
 PREFIX = "hf://"
+_SHARD_LIST = "model.safetensors.index.json"
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
-_NAME = rf"{PREFIX}(\w[\w.-]*/\w[\w.-]*)"
+_NAME = rf"{PREFIX}(\w[\w.-]*/\w[\w.-]*(?:@\w[\w.-]*)?)"
 
 
 @dataclass(frozen=True)
@@ -34,8 +35,12 @@ class Pretrained:
     @cached_property
     def tensors(self) -> Tensors:
         """The state dict, under our model's PyTorch names."""
-        tensors = read_file(_download(self.repository, *WEIGHT_FILES))
-        return dict(tensors) if self.library == "timm" else hub_transformers.convert(tensors)
+        files = [_download(self.repository, *WEIGHT_FILES, _SHARD_LIST)]
+        if files[0].name == _SHARD_LIST:
+            shards = set(_read_json(self.repository, _SHARD_LIST).get("weight_map", {}).values())
+            files = [_download(self.repository, shard) for shard in sorted(shards)]
+        tensors = {name: array for file in files for name, array in read_file(file).items()}
+        return tensors if self.library == "timm" else hub_transformers.convert(tensors)
 
 
 def is_hub_name(name: str) -> bool:
@@ -127,9 +132,12 @@ def _download(repository: str, file: str, *others: str, missing: tuple[str, ...]
     """`file`, or else one of `others`, in the hub's cache. That also serves when offline."""
     from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache  # slow to import
 
-    name = f"'{PREFIX}{repository}'"
+    name, (plain, _, revision) = f"'{PREFIX}{repository}'", repository.partition("@")
+    pinned: dict[str, Any] = {"revision": revision} if revision else {}
     try:
-        return Path(hf_hub_download(repository, file))
+        return Path(hf_hub_download(plain, file, **pinned))
+    except errors.RevisionNotFoundError:
+        problem = f"'{PREFIX}{plain}' has no revision '{revision}'. Give a branch, tag or commit."
     except errors.GatedRepoError:
         problem = f"{name} is gated. Accept its terms on the hub, then run `hf auth login`."
     except errors.RepositoryNotFoundError:
@@ -144,12 +152,12 @@ def _download(repository: str, file: str, *others: str, missing: tuple[str, ...]
     # A proxy's refusal and a broken transfer are no OSErrors. Xet's failures are RuntimeErrors.
     except (OSError, RuntimeError, errors.HTTPError, errors.HFValidationError) as error:
         for candidate in (file, *others):
-            if isinstance(cached := try_to_load_from_cache(repository, candidate), str):
+            if isinstance(cached := try_to_load_from_cache(plain, candidate, **pinned), str):
                 return Path(cached)
         cause = str(error.__cause__ or error).strip().partition("\n")[0]
         problem = (
             f"Cannot download '{file}' of {name}, and the cache lacks it ({cause}). Check the "
             f"name, the connection and HF_HUB_OFFLINE, or fill the cache with "
-            f"`hf download {repository}`."
+            f"`hf download {plain}{f' --revision {revision}' * bool(revision)}`."
         )
     raise UsageError(problem)

@@ -5,10 +5,12 @@ import sys
 from unittest import mock
 
 import huggingface_hub
+import numpy as np
 import pytest
 import transformers
 from flax import nnx
 from huggingface_hub import errors
+from safetensors.numpy import save_file
 
 import jaxtrain
 from jaxtrain.interop.mapping import tensor_map
@@ -141,3 +143,18 @@ def test_offline_with_an_empty_cache(tmp_path):
     environment = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path)}
     done = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True)
     assert b"UsageError: Cannot download 'config.json'" in done.stderr
+
+
+def test_a_revision_with_sharded_weights(tmp_path, monkeypatch):
+    def download(name, file, revision):
+        assert (name, revision) == ("owner/name", "v2")
+        if not (tmp_path / file).exists():
+            raise huggingface_hub.errors.RemoteEntryNotFoundError("", response=mock.MagicMock())
+        return tmp_path / file
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    for name in "ab":
+        save_file({name: np.ones(2, np.float32)}, tmp_path / f"{name}.safetensors")
+    shards = {"weight_map": {name: f"{name}.safetensors" for name in "ab"}}
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps(shards))
+    assert list(hub.Pretrained("owner/name@v2", {}, {}).tensors) == ["a", "b"]
