@@ -151,7 +151,8 @@ def test_importing_changes_nothing_outside_the_package():
 
 
 def test_training_a_built_in_model_does_not_import_torch():
-    code = "import sys, jaxtrain.api, jaxtrain.vision.classification.task; print('torch' in sys.modules)"
+    modules = "sys, jaxtrain.api, jaxtrain.vision.classification.task"
+    code = f"import {modules}; print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "False"
 
 
