@@ -10,6 +10,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
+from jaxtrain.layers.broadcasting import like
 from jaxtrain.layers.precision import autocast
 from jaxtrain.layers.standard import fan_in_uniform, unit
 
@@ -69,7 +70,7 @@ class SpectralConv(nnx.Module):
             padding=[(self.padding, self.padding)] * 2,
             dimension_numbers=("NHWC", "HWIO", "NHWC"),
         )
-        return y if bias is None else y + bias
+        return y if bias is None else y + like(y, bias)
 
 
 def settled_vectors(kernel: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

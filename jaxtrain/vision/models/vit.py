@@ -105,7 +105,7 @@ class LayerScale(nnx.Module):
         self.gamma = None if initial is None else nnx.Param(jnp.full(dim, initial, jnp.float32))
 
     def __call__(self, x: Tokens) -> Tokens:
-        return x if self.gamma is None else x * self.gamma[...]
+        return x if self.gamma is None else x * self.gamma[...][None, None]
 
 
 class Block(nnx.Module):

@@ -11,6 +11,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from jaxtrain.errors import UsageError
+from jaxtrain.layers.broadcasting import like
 from jaxtrain.layers.pixel_shuffle import PixelShuffle
 from jaxtrain.layers.precision import autocast
 from jaxtrain.layers.standard import Activation, conv, dropout, small_normal
@@ -94,7 +95,8 @@ class FoldedConv(nnx.Module):
 
 def _convolve(x: Maps, kernel: jax.Array, bias: jax.Array) -> Maps:
     numbers = ("NHWC", "HWIO", "NHWC")
-    return bias + jax.lax.conv_general_dilated(x, kernel, (1, 1), "SAME", None, None, numbers)
+    y = jax.lax.conv_general_dilated(x, kernel, (1, 1), "SAME", None, None, numbers)
+    return y + like(y, bias)
 
 
 def _fold(branches: Sequence[tuple[Any, Any]]) -> tuple[Any, Any]:
