@@ -8,7 +8,7 @@ import hashlib
 import os
 from collections.abc import Mapping, Sequence, Sized
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import repeat
 from typing import Any, Protocol, Self, runtime_checkable
 
@@ -43,7 +43,7 @@ class Fingerprints:
         empty = np.zeros(0, np.uint64)
         names = np.concatenate([empty, *(part.names for part in parts)])
         contents = np.concatenate([empty, *(part.contents for part in parts)])
-        return cls(names, contents, *([parts[0].place, parts[0].shrinking] if parts else []))
+        return replace(parts[0], names=names, contents=contents) if parts else cls(empty, empty)
 
     @property
     def is_read(self) -> np.ndarray:

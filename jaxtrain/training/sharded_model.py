@@ -73,7 +73,7 @@ class ShardedModel:
 
     def _drawn_by_torch(self) -> dict[str, np.ndarray]:
         """The first values of any converted modules, by path."""
-        paths, drawn = {t.name: t.path for t in self.tensors}, {}
+        paths, drawn = {t.name: t.path for t in self.tensors}, dict[str, np.ndarray]()
         for prefix, module in self._converted():
             fresh = module.fresh
             tensors = fresh(self.settings.seed) if fresh else module.conversion.state_dict()

@@ -230,6 +230,6 @@ def test_pairs_give_the_same_patches_and_validation(capsys):
     shutil.copy("pairs/train/hr/1.png", "copies/other.png")
     config = tiny.config(tiny.SUPERRES, scale=4, data__source="pack", data__val_sets="copies")
     assert len(create_task(config.to_dict()).examples("train", training=True)) == 2
-    assert tiny.command("check-data", "pack") == 0
+    assert tiny.command("check-data", "pack", "--config.data.patch_size=8") == 0
     with pytest.raises(jaxtrain.UsageError, match="has no labels"):
         split("pack", "train/gt")

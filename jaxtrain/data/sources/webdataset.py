@@ -146,7 +146,7 @@ def _index(shard: str, image: str | None, label: str | None, group: str | None) 
                 if samples[folder + slash + stem].setdefault(suffix.lower(), member) != member:
                     raise tarfile.ReadError(f"it has '{member.name}' twice")
             # Python takes a damaged header, or the lack of one, for the end of the archive.
-            rest = os.pread(archive.fileobj.fileno(), _ENDING.stop, archive.offset)  # type: ignore[union-attr]
+            rest = os.pread(archive.fileobj.fileno(), _ENDING.stop, archive.offset)  # type: ignore[attr-defined]
             if len(rest) not in _ENDING or any(rest):
                 raise tarfile.ReadError(f"it is damaged or cut short at byte {archive.offset:,}")
             for key, members in samples.items():

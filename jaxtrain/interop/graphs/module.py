@@ -50,7 +50,7 @@ class TorchModule(nnx.Module):
                 hasattr(Scope, n) for n in name.split(".")
             ):
                 raise ConversionError("Flax or jaxtrain uses a part of this name. Rename it.", name)
-            owner = reduce(_scope, scopes, self)
+            owner: Any = reduce(_scope, scopes, self)
             kind: Any = nnx.BatchStat if last in _STATISTICS else nnx.Variable
             kind = nnx.Param if name in conversion.parameters else kind
             setattr(

@@ -56,7 +56,9 @@ class Minterms(NamedTuple):
         return jnp.where(total > 0, scores / total, uniform[None])
 
     def probabilities_of(
-        self, table: Bool[Array, "listed labels"], scores: Float[Array, "batch minterms"]
+        self,
+        table: Bool[Array | np.ndarray, "listed labels"],
+        scores: Float[Array, "batch minterms"],
     ) -> Float[Array, "batch listed"]:
         """For another list of minterms. Those that were not fitted get 0."""
         chances = self.probabilities(scores)
