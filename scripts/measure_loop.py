@@ -15,6 +15,7 @@ import tempfile
 import time
 from pathlib import Path
 
+from jaxtrain.backends.cuda import driver
 from parity.speed.cases import UPDATES
 from parity.speed.sides import Side
 
@@ -54,6 +55,7 @@ def train(
 
 
 def main() -> None:
+    driver.skip_idle_plugin()
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         settings = {"steps": STEPS, "log_every": 1, "checkpoint_every": STEPS // 2, "figures": ()}

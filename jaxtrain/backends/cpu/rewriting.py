@@ -39,6 +39,7 @@ def rewritten(function: Callable[..., Any]) -> Callable[..., Any]:
         results = core.jaxpr_as_fun(_rewrite(jaxpr))(*jax.tree.leaves(arguments))
         return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
+    on_cpu.__name__ = getattr(function, "__name__", "on_cpu")  # for logs and profiles
     return on_cpu
 
 
