@@ -73,20 +73,17 @@ def may_give_torch(factory: Any) -> bool:
 
 
 def build(name: str, factory: Callable[..., Any], options: Options, rngs: nnx.Rngs) -> nnx.Module:
-    import torch
+    from jaxtrain.interop.graphs.conversion import Conversion, TorchModel, seeded, state_of
 
-    from jaxtrain.interop.graphs.conversion import Conversion, state_of
-
-    def create(seed: int) -> torch.nn.Module:
+    def create(seed: int) -> TorchModel:
         try:
-            with torch.random.fork_rng(devices=[]):
-                torch.manual_seed(seed)
+            with seeded(seed):
                 module = factory(**dict(options))
         except (TypeError, ValueError, AssertionError, KeyError) as error:
             raise UsageError(
                 f"Cannot build '{name}' with the options {dict(options)} ({headline(error)})."
             ) from error
-        if not isinstance(module, torch.nn.Module):
+        if not isinstance(module, TorchModel):
             raise UsageError(
                 f"The model '{name}' gave a {type(module).__name__}. It must give a "
                 "torch.nn.Module, or take `rngs` and give an nnx.Module."

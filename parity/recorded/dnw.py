@@ -47,6 +47,7 @@ def _program(case: Case, steps_per_epoch: int = 1) -> Program:
     options = {key: scalars[key] for key in ("lr", "momentum", "weight_decay") if key in scalars}
     options |= {"model": case.meta["model"], **case.meta["options"]}
     config = DNWExperiment.parse(options).to_settings()
+    config["data"]["transforms"] = "pillow"  # the recorded batches are augmented already
     if "detach each step size" in case.meta.get("patches", ""):
         config["model"]["freeze_step_sizes"] = True
     task = create_task(config | {"task": "classification"}, NO_DATA)

@@ -1,7 +1,9 @@
 """A torch module, and the graphs that have been made of it and proved so far."""
 
 import copy
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
 import numpy as np
 import torch
@@ -12,6 +14,8 @@ from jaxtrain.interop.graphs.graph import Graph
 from jaxtrain.interop.graphs.interpreter import ConversionError
 from jaxtrain.interop.graphs.proof import prove
 from jaxtrain.interop.graphs.tracing import as_numpy, trace
+
+TorchModel = torch.nn.Module
 
 
 class Conversion:
@@ -52,6 +56,14 @@ class Conversion:
         name, size = type(self._module).__name__, " × ".join(map(str, shape))
         log.info(f"Converted {name} for inputs of {size}. It matches PyTorch's {compared}.")
         return graph
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Afterwards, PyTorch's generator is as it was."""
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(seed)
+        yield
 
 
 def state_of(module: torch.nn.Module) -> dict[str, np.ndarray]:
