@@ -29,6 +29,8 @@ SMALL_MODELS: dict[str, dict[str, Any]] = {
         ("realplksr", {"dim": 16, "n_blocks": 2, "kernel_size": 5, "dysample": True}),
         ("swinir_small", _TRUNK),
         ("hat_s", _TRUNK | {"compress_ratio": 3, "squeeze_factor": 4, "upscale": 2}),
+        ("dat_s", {"embed_dim": 96, "depths": (2, 1), "num_heads": 4, "split_size": (2, 4)}),
+        ("omnisr", {"num_feat": 16, "res_num": 1, "window_size": 4, "upscale": 2}),
     )
 }
 

@@ -40,6 +40,13 @@ SAME, WRONG, REFUSED = None, "wrong images", "cannot load"
         ("swinir_small", DIV2K | {"qkv_bias": False}, REFUSED),
         ("swinir_small", DIV2K | {"upsampler": "nearest+conv", "resi_connection": "3conv"}, SAME),
         ("hat_s", DIV2K | {"upscale": 2}, SAME),
+        ("dat_s", {}, WRONG),
+        ("dat_s", DIV2K | {"embed_dim": 96, "upscale": 3, "qkv_bias": False}, SAME),
+        ("dat_s", DIV2K | {"upsampler": "pixelshuffledirect", "resi_connection": "3conv"}, SAME),
+        ("dat_s", DIV2K | {"depths": (1, 1)}, REFUSED),
+        ("omnisr", {"block_num": 2, "bias": False, "window_size": 3}, SAME),
+        ("omnisr", {"pe": False, "window_size": 8, "upscale": 1}, SAME),
+        ("omnisr", {"pe": False}, WRONG),
     ],
     ids=lambda value: ",".join(value) if isinstance(value, dict) else None,
 )

@@ -27,6 +27,7 @@ _GENERATOR, _DISCRIMINATOR = "net_g", "net_d"
 _EMA_ENTRIES = ("params-ema", "params_ema")
 # Our own entries of a `.state` file, which the original does not look at.
 _LIVE, _EMA, _FILES_HOLD_EMA = "live_params", "ema_params", "files_hold_ema"
+_STATISTICS = "schedule_free_statistics"
 
 
 class _Files(NamedTuple):
@@ -78,6 +79,8 @@ class NeosrLayout(CheckpointLayout):
         if discriminator := under(f"{_DISCRIMINATOR}.", shown):
             contents[files.discriminator] = {"params": OrderedDict(discriminator)}
         contents[files.state] = state = self._state(snapshot) | _other_weights(snapshot, shown)
+        if snapshot.statistics:
+            state[_STATISTICS] = snapshot.statistics
         if files.state.parent != path.parent and int(files.state.stem) != state["iter"]:
             proper = path.with_name(f"net_g_{state['iter']}.pth")
             log.warning(f"neosr finds a run's files by its step. To resume there, use '{proper}'.")
@@ -108,12 +111,13 @@ class NeosrLayout(CheckpointLayout):
             )
         if len(state["optimizers"]) != 1 and files.discriminator.is_file():
             shown |= self.read_network(files.discriminator, _DISCRIMINATOR)
-        live, ema = (state.get(key) for key in (_LIVE, _EMA))
+        live, ema, statistics = (state.get(key) for key in (_LIVE, _EMA, _STATISTICS))
         averaged = shown if state.get(_FILES_HOLD_EMA) is True else {}
         # `epoch` is left out: a run is saved within one, so it says nothing of an epoch's length.
         return Snapshot(
             weights=unwrap(live) if isinstance(live, dict) else shown,
             ema=unwrap(ema) if isinstance(ema, dict) else averaged,
+            statistics=unwrap(statistics) if isinstance(statistics, dict) else {},
             optimizers=state["optimizers"],
             step=step,
         )
@@ -183,6 +187,8 @@ def _read_network(path: Path, prefix: str, entry: str | None) -> tuple[Tensors, 
         other = CheckpointLayout().interpret(content, path)
         tensors = other.ema or other.weights
         entry = other.entries.get("ema" if other.ema else "weights")
+    # OmniSR's authors saved theirs with the counters that a profiler had added to every layer.
+    tensors = {n: a for n, a in tensors.items() if not n.endswith(("total_ops", "total_params"))}
     return {f"{prefix}.{name}": a for name, a in _modernise(tensors, path).items()}, entry
 
 

@@ -1,6 +1,6 @@
 """neosr's files, as the settings of one run want them read and written."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from jaxtrain.console import log
@@ -26,6 +26,17 @@ class RunLayout(NeosrLayout):
             return {}
         entry = self._settings.discriminator_init_key
         return {file: self.read_network(Path(file).expanduser(), "net_d", entry)}
+
+    def pretrained(self, missing: Collection[str]) -> Tensors:
+        s, prefix = self._settings, "net_d.base_model."
+        is_needed = not s.evaluate_only and any(path.startswith(prefix) for path in missing)
+        if not (is_needed and s.discriminator.name == "ea2fpn"):
+            return {}
+        if not (source := s.discriminator.resolved()["pretrained"]):
+            return {}
+        arrays = discriminator_import.read_encoder(source)
+        log.info(f"Took the discriminator's encoder from '{source}'.")
+        return {prefix + path: array for path, array in arrays.items()}
 
     def open_question(self, source: str) -> str | None:
         s = self._settings

@@ -1,17 +1,24 @@
-"""Taking over a discriminator that was trained elsewhere.
+"""Taking over a discriminator, or its encoder, that was trained elsewhere.
 
 In neosr it gives the generator no gradient and its spectral norms never iterate, so a run looks
 sound there whatever became of it.
 """
+
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from jaxtrain.interop.layout import Tensors
-from jaxtrain.interop.mapping import dotted
+from jaxtrain.errors import UsageError
+from jaxtrain.interop.fitting import complete
+from jaxtrain.interop.layout import CheckpointLayout, Tensors
+from jaxtrain.interop.mapping import dotted, tensor_map
+from jaxtrain.interop.state_dict import from_torch
 from jaxtrain.layers.spectral_norm import divisor, settled_vectors
+from jaxtrain.models import hub
+from jaxtrain.systems.neosr.models.ea2fpn import create_encoder
 from jaxtrain.systems.neosr.settings import SuperResolutionSettings
 
 # Vectors that follow a changing kernel fall a little short of its norm, and random ones far.
@@ -32,6 +39,20 @@ def settle(arrays: Tensors) -> Tensors:
             is_stale |= not found >= _LEAST_SHARE * divisor(kernel, *best)
             vectors |= dict(zip(names, best, strict=True))
     return vectors if is_stale else {}
+
+
+def read_encoder(source: str) -> Tensors:
+    """The ResNet-18 of `ea2fpn`, by its own paths."""
+    mapping = tensor_map(nnx.eval_shape(lambda: create_encoder(nnx.Rngs(0))))
+    try:
+        file = hub.download_weights(source) if hub.is_hub_name(source) else Path(source)
+        snapshot = CheckpointLayout().read(file.expanduser())
+        return from_torch(mapping, complete(mapping, snapshot.weights or snapshot.ema))
+    except UsageError as error:
+        raise UsageError(
+            f"Cannot load a ResNet-18 from '{source}', for ea2fpn. {error}\nSet "
+            "'discriminator.pretrained' to a file or hf://OWNER/NAME, or to None for a random one."
+        ) from None
 
 
 def typical_logit(arrays: Tensors, settings: SuperResolutionSettings) -> float:

@@ -10,11 +10,14 @@ from typing import Any
 from jaxtrain.schema import Options
 from jaxtrain.systems.neosr.models import GENERATORS
 from jaxtrain.systems.neosr.models.compact import CompactOptions
+from jaxtrain.systems.neosr.models.dat import DATOptions
 from jaxtrain.systems.neosr.models.esrgan import ESRGANOptions
 from jaxtrain.systems.neosr.models.hat import HATOptions
+from jaxtrain.systems.neosr.models.omnisr import OmniSROptions
 from jaxtrain.systems.neosr.models.realplksr import RealPLKSROptions
 from jaxtrain.systems.neosr.models.span import SPANOptions, SPANPlusOptions
-from jaxtrain.systems.neosr.models.swinir import SwinIROptions, TrunkOptions
+from jaxtrain.systems.neosr.models.swinir import SwinIROptions, SwinOptions
+from jaxtrain.systems.neosr.models.trunk import TrunkOptions
 
 DIV2K_MEAN = (0.4488, 0.4371, 0.404)
 
@@ -58,14 +61,16 @@ def _assumptions(options: Options) -> dict[str, Any]:
             return {"rgb_mean": DIV2K_MEAN, "img_range": 255.0}
         case RealPLKSROptions():
             return {"norm_groups": 4}
+        case OmniSROptions(pe=False):  # only the table of position biases tells the window
+            return {"window_size": 8}
         case TrunkOptions():
             assumed: dict[str, Any] = {"img_range": 1.0, "qk_scale": None}
             if options.in_chans == 3:
                 assumed["rgb_mean"] = DIV2K_MEAN
             if isinstance(options, HATOptions):
                 assumed["conv_scale"] = 0.01
-            elif options.window_size == 7:  # that of SwinIR's published JPEG models
-                assumed["img_range"] = 255.0
+            elif isinstance(options, SwinIROptions) and options.window_size == 7:
+                assumed["img_range"] = 255.0  # as SwinIR's published JPEG models have it
             return assumed
     return {}
 
@@ -78,7 +83,7 @@ def _obstacles(options: Options) -> Iterator[str]:
             if options.act_type != "prelu":
                 yield f"it needs act_type=prelu, not {options.act_type}"
             yield from _shuffled_channels(options)
-        case SPANOptions():
+        case SPANOptions() | OmniSROptions():
             yield from _shuffled_channels(options)
         case ESRGANOptions():
             if options.num_grow_ch != 32:
@@ -92,11 +97,16 @@ def _obstacles(options: Options) -> Iterator[str]:
             if options.dim % 4:
                 yield f"it needs a dim that 4 divides, not {options.dim}"
             yield from _rounded(options.split, options.dim, "split_ratio")
-        case TrunkOptions():
-            yield from _trunk_obstacles(options)
+        case SwinOptions():
+            yield from _swin_obstacles(options)
+        case DATOptions():
+            yield from _rounded(options.hidden, options.embed_dim, "expansion_factor")
+            # It reads img_size from the masks of the third block.
+            if options.depths[0] < 3 and len(options.depths) > 1 and options.img_size != 64:
+                yield "it needs three blocks in the first group, or img_size=64"
 
 
-def _trunk_obstacles(options: TrunkOptions) -> Iterator[str]:
+def _swin_obstacles(options: SwinOptions) -> Iterator[str]:
     dim = options.embed_dim
     yield from _rounded(int(dim * options.mlp_ratio), dim, "mlp_ratio")
     if isinstance(options, SwinIROptions):
@@ -106,7 +116,7 @@ def _trunk_obstacles(options: TrunkOptions) -> Iterator[str]:
             yield "it needs two blocks in the first group, or img_size=64"
 
 
-def _shuffled_channels(options: CompactOptions | SPANOptions) -> Iterator[str]:
+def _shuffled_channels(options: CompactOptions | SPANOptions | OmniSROptions) -> Iterator[str]:
     """It sees only channels × scale², and takes the first count of channels that fits."""
     product = options.num_out_ch * options.upscale**2
     guesses = (options.num_in_ch, 3, 4, 1)

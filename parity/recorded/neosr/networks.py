@@ -18,9 +18,13 @@ from parity.compiling import jit
 from parity.recorded.case import Case
 from parity.report import OUTPUT_BOUND, Check, relative_error, worst
 
+# A case of a family's class states every size itself, so any of its names will do.
+_NAMES = {"dat": "dat_m"}
+
 
 def run(case: Case) -> list[Check]:
-    create = partial(create_model, case.meta["model"], **case.meta["options"])
+    family = case.meta["model"]
+    create = partial(create_model, _NAMES.get(family, family), **case.meta["options"])
     mapping: list[Tensor] = []
 
     def build() -> nnx.Module:
@@ -51,7 +55,10 @@ def run(case: Case) -> list[Check]:
     if fixed := list(skeleton.outlines(Buffer)):
         checks.append(_check_fresh(create, {path: buffers[path] for path in fixed}))
     parameters = sum(array.size for array in params.values())
-    misplaced = sum(t.name != name for t, name in zip(mapping, tensors, strict=True))
+    # The order matters to optimizers, which list a tied tensor once.
+    ours = [t.name for t in mapping if t.alias_of is None]
+    theirs = [name for name, (kind, *_) in case.meta["state_dict"].items() if kind != "alias"]
+    misplaced = sum(a != b for a, b in zip(ours, theirs, strict=True))
     return [
         *checks,
         Check("parameter count", abs(parameters - case.meta["parameters"]), 0),

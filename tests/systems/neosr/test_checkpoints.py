@@ -183,3 +183,9 @@ def test_what_the_original_cannot_resume_is_said(caplog):
     assert "no scheduler for this 'cosine'" in caplog.text
     assert "models/net_g_3.pth" in caplog.text
     assert load("training_states/9.state")["optimizers"][0]["param_groups"][0]["lr"] == 0.5
+
+
+def test_a_profilers_counters_are_left_out():
+    counters = {name: torch.zeros(1) for name in ("total_ops", "input.total_params")}
+    torch.save({"input.bias": torch.ones(2)} | counters, "omnisr.pth")
+    assert list(NeosrLayout().read(Path("omnisr.pth")).weights) == ["net_g.input.bias"]

@@ -35,9 +35,15 @@ PARAMETERS = {
     "hat_s": 9_621_183,
     "hat_m": 20_772_507,
     "hat_l": 40_846_575,
+    "dat_s": 11_212_131,
+    "dat_m": 14_802_051,
+    "dat_2": 11_212_131,
+    "omnisr": 805_376,
     "unet": 4_376_897,
     "patchgan": 2_764_737,
     "metagan": 6_017_241,
+    "dunet": 3_231_457,
+    "ea2fpn": 12_231_631,
 }
 
 
@@ -82,6 +88,12 @@ def test_any_size_is_enlarged(name, scale):
         output = nnx.eval_shape(lambda model, x: model(x), model, images(2, height, width, 3))
         assert output.shape == (2, height * model.upscale, width * model.upscale, 3)
     assert model.upscale == scale
+
+
+@pytest.mark.parametrize(("name", "logits"), [("dunet", 1), ("ea2fpn", 6)])
+def test_any_size_is_judged_pixel_by_pixel(name, logits):
+    output = nnx.eval_shape(lambda m: m(images(2, 5, 35, 3)), outline(name, **TINY[name]))
+    assert output.shape == (2, 5, 35, logits)
 
 
 def test_sizes_off_the_window_are_padded_by_reflection():
@@ -216,6 +228,15 @@ def test_initial_weights():
         ("hat_s", {"num_heads": (6, 6)}, "one value, or 6"),
         ("hat_s", {"embed_dim": 12}, "compress_ratio leaves none"),
         ("hat_s", {"window_size": 6}, "Make it even"),
+        ("dat_s", {"num_heads": 3}, "Make num_heads even"),
+        ("dat_s", {"split_size": (8, 12)}, "one a multiple of the other"),
+        ("dat_m", {"img_size": 48}, "multiple of 32"),
+        ("dat_m", {"embed_dim": 24}, "embed_dim"),
+        ("dat_2", {"expansion_factor": 1.25}, "225 channels"),
+        ("omnisr", {"num_feat": 6}, "multiple of 4"),
+        ("dunet", {"dim": 3}, "multiple of 2"),
+        ("ea2fpn", {"class_num": 1}, "it should be 6"),
+        ("ea2fpn", {"pyramid_channels": 6}, "multiple of 4"),
         ("spanplus", {"upsampler": "conv"}, "cannot enlarge"),
         ("spanplus", {"feature_channels": 6}, "multiple of 4"),
         ("realplksr", {"kernel_size": 4}, "odd"),
@@ -235,12 +256,13 @@ def test_inputs_that_cannot_work():
         outline("patchgan")(images(1, 16, 32, 3))
     with pytest.raises(UsageError, match="batch, height, width, 3"):
         outline("compact")(images(1, 3, 8, 8))
+    with pytest.raises(UsageError, match="cannot train on one image"):
+        nnx.eval_shape(lambda m: m(images(1, 8, 8, 3)), outline("dat_s", **TINY["dat_s"]))
 
 
 def test_the_originals_other_networks_are_refused_by_name():
     for name in ("drct_xl", "hit_srf", "srformer_light", "PLKSR"):
         with pytest.raises(UsageError, match=f"generator '{name}'. Choose from: compact, esrgan"):
             refuse_missing(name)
-    with pytest.raises(UsageError, match="unet, patchgan, metagan"):
-        refuse_missing("dunet")
-    assert [refuse_missing(name) for name in [*ARCHITECTURES, "mantis"]] == [None] * 20
+    for name in (*ARCHITECTURES, "mantis"):
+        assert refuse_missing(name) is None

@@ -19,9 +19,13 @@ TINY = {
     "realplksr": {"dim": 8, "n_blocks": 1, "kernel_size": 5, "dysample": True},
     "swinir_small": _TRUNK,
     "hat_s": _TRUNK | {"compress_ratio": 2, "squeeze_factor": 4},
+    "dat_s": {"embed_dim": 32, "depths": 3, "num_heads": 2, "split_size": (2, 4), "img_size": 8},
+    "omnisr": {"num_feat": 4, "res_num": 1, "window_size": 4},
     "unet": {"num_feat": 2},
     "patchgan": {"num_feat": 2, "num_layers": 1, "norm_type": "batch"},
     "metagan": {"dims": (8, 8, 8), "blocks": (1, 0, 1), "downs": (2, 2, 2)},
+    "dunet": {"dim": 2},
+    "ea2fpn": {"pyramid_channels": 4, "dropout": 0.1, "pretrained": None},
 }
 
 

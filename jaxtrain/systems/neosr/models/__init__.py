@@ -5,9 +5,13 @@ from functools import partial
 from jaxtrain.errors import UsageError
 from jaxtrain.models.architecture import Architecture
 from jaxtrain.systems.neosr.models.compact import Compact, CompactOptions
+from jaxtrain.systems.neosr.models.dat import DAT, DATOptions
+from jaxtrain.systems.neosr.models.dunet import DUNet, DUNetOptions
+from jaxtrain.systems.neosr.models.ea2fpn import EA2FPN, EA2FPNOptions
 from jaxtrain.systems.neosr.models.esrgan import ESRGAN, ESRGANOptions
 from jaxtrain.systems.neosr.models.hat import HAT, HATOptions
 from jaxtrain.systems.neosr.models.metagan import MetaGAN, MetaGANOptions
+from jaxtrain.systems.neosr.models.omnisr import OmniSR, OmniSROptions
 from jaxtrain.systems.neosr.models.patchgan import PatchGAN, PatchGANOptions
 from jaxtrain.systems.neosr.models.realplksr import RealPLKSR, RealPLKSROptions
 from jaxtrain.systems.neosr.models.span import SPAN, SPANOptions, SPANPlus, SPANPlusOptions
@@ -20,6 +24,7 @@ _spanplus = partial(_generator, SPANPlus, SPANPlusOptions)
 _realplksr = partial(_generator, RealPLKSR, RealPLKSROptions)
 _swinir = partial(_generator, SwinIR, SwinIROptions)
 _hat = partial(_generator, HAT, HATOptions)
+_dat = partial(_generator, DAT, DATOptions, synonyms=_SYNONYMS | {"depth": "depths"})
 
 GENERATORS = {
     "compact": _generator(Compact, CompactOptions),
@@ -43,33 +48,34 @@ GENERATORS = {
     "hat_s": _hat({"embed_dim": 144, "compress_ratio": 24, "squeeze_factor": 24}),
     "hat_m": _hat(),
     "hat_l": _hat({"depths": (6,) * 12}),
+    "dat_s": _dat({"split_size": (8, 16), "expansion_factor": 2.0}),
+    "dat_m": _dat(),
+    "dat_2": _dat({"expansion_factor": 2.0}),
+    "omnisr": _generator(OmniSR, OmniSROptions, synonyms=_SYNONYMS | {"upsampling": "upscale"}),
 }
 
 DISCRIMINATORS = {
     "unet": Architecture(UNet, UNetOptions),
     "patchgan": Architecture(PatchGAN, PatchGANOptions),
     "metagan": Architecture(MetaGAN, MetaGANOptions),
+    "dunet": Architecture(DUNet, DUNetOptions),
+    "ea2fpn": Architecture(EA2FPN, EA2FPNOptions),
 }
 
 ARCHITECTURES = GENERATORS | DISCRIMINATORS
 
 # The original's other families. A variant adds a suffix to the name, as in `drct_xl`.
-_MISSING_DISCRIMINATORS = ("dunet", "ea2fpn")
 _MISSING_GENERATORS = (
-    *("asid", "atd", "catanet", "cfsr", "craft", "cugan", "dat", "dct", "dctlsa", "ditn", "drct"),
+    *("asid", "atd", "catanet", "cfsr", "craft", "cugan", "dct", "dctlsa", "ditn", "drct"),
     *("eimn", "esc", "flexnet", "grformer", "hasn", "hit_srf", "hma", "krgn", "light_safmnpp"),
-    *("lmlt", "man", "metaflexnet", "moesr", "mosrv2", "msdan", "ninasr", "omnisr", "plainusr"),
+    *("lmlt", "man", "metaflexnet", "moesr", "mosrv2", "msdan", "ninasr", "plainusr"),
     *("plksr", "rcan", "rgt", "safmn", "sebica", "srformer"),
 )
 
 
 def refuse_missing(name: str) -> None:
-    """Raise if `name` is a network that neosr has and jaxtrain lacks."""
-    for missing, kind, ours in (
-        (_MISSING_GENERATORS, "generator", GENERATORS),
-        (_MISSING_DISCRIMINATORS, "discriminator", DISCRIMINATORS),
-    ):
-        if any(f"{name.lower()}_".startswith(f"{family}_") for family in missing):
-            raise UsageError(
-                f"jaxtrain lacks neosr's {kind} '{name}'. Choose from: {', '.join(ours)}."
-            )
+    """Raise if `name` is a generator that neosr has and jaxtrain lacks."""
+    if any(f"{name.lower()}_".startswith(f"{family}_") for family in _MISSING_GENERATORS):
+        raise UsageError(
+            f"jaxtrain lacks neosr's generator '{name}'. Choose from: {', '.join(GENERATORS)}."
+        )

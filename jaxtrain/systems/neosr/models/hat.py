@@ -13,11 +13,11 @@ from jaxtrain.layers.norm import LayerNorm
 from jaxtrain.layers.standard import ACTIVATIONS, conv, dense, small_normal
 from jaxtrain.schema import NonNegative, Size
 from jaxtrain.systems.neosr.models import windows
-from jaxtrain.systems.neosr.models.network import Buffer, Maps
-from jaxtrain.systems.neosr.models.swinir import Block, Blocks, Mlp, Trunk, TrunkOptions
+from jaxtrain.systems.neosr.models.network import Buffer, Maps, average
+from jaxtrain.systems.neosr.models.swinir import Block, Blocks, Mlp, Swin, SwinOptions
 
 
-class HATOptions(TrunkOptions):
+class HATOptions(SwinOptions):
     window_size: Size = pydantic.Field(16, lt=64)
     """From 64, the side that it is built for, PyTorch's model no longer shifts its windows."""
     upsampler: Literal["pixelshuffle"] = "pixelshuffle"
@@ -45,14 +45,10 @@ class HATOptions(TrunkOptions):
         return self.window_size + int(self.window_size * self.overlap_ratio)
 
 
-def _average(x: Maps) -> Maps:
-    return x.mean(axis=(1, 2), keepdims=True)
-
-
 class ChannelAttention(nnx.Module):
     def __init__(self, dim: int, hidden: int, rngs: nnx.Rngs) -> None:
         squeeze, excite = conv(dim, hidden, 1, rngs=rngs), conv(hidden, dim, 1, rngs=rngs)
-        self.attention = nnx.Sequential(_average, squeeze, jax.nn.relu, excite, jax.nn.sigmoid)
+        self.attention = nnx.Sequential(average, squeeze, jax.nn.relu, excite, jax.nn.sigmoid)
 
     def __call__(self, x: Maps) -> Maps:
         return x * self.attention(x)
@@ -100,7 +96,7 @@ class OverlapBlock(nnx.Module):
         return x + self.mlp(normed)
 
 
-class HAT(Trunk):
+class HAT(Swin):
     def __init__(self, options: HATOptions, *, rngs: nnx.Rngs) -> None:
         def make_block(heads: int, shifted: bool, rate: float) -> Block:
             beside = ConvBlock(options, rngs)

@@ -53,7 +53,7 @@ class Network(nnx.Module):
 
 
 class Generator(Network):
-    """It enlarges images of any size. Sides that `multiple` divides need no padding."""
+    """It enlarges images of any size. It reflects them up to sides that `multiple` divides."""
 
     def __init__(self, in_chans: int, upscale: int, multiple: int = 1) -> None:
         super().__init__(in_chans)
@@ -66,10 +66,15 @@ class Generator(Network):
         return enlarged[:, : height * self.upscale, : width * self.upscale]
 
 
-def pad_to_multiple(images: Maps, multiple: int) -> Maps:
-    """By reflection, at the bottom and the right."""
-    rows, columns = (-side % multiple for side in images.shape[1:3])
-    return jnp.pad(images, ((0, 0), (0, rows), (0, columns), (0, 0)), mode="reflect")
+def pad_to_multiple(images: Maps, multiple: int, mode: str = "reflect", least: int = 1) -> Maps:
+    """At the bottom and the right, to sides of `least` pixels or more."""
+    rows, columns = (-(-max(n, least) // multiple) * multiple - n for n in images.shape[1:3])
+    return jnp.pad(images, ((0, 0), (0, rows), (0, columns), (0, 0)), mode=mode)
+
+
+def average(x: Maps) -> Maps:
+    """Of each channel, as a map of one pixel."""
+    return x.mean(axis=(1, 2), keepdims=True)
 
 
 def drop_path_rates(last: float, depths: Sequence[int]) -> list[list[float]]:

@@ -1,4 +1,4 @@
-"""Attention within windows of a map (Liu et al., arXiv:2103.14030), for SwinIR and HAT."""
+"""Attention within windows of a map (Liu et al., arXiv:2103.14030)."""
 
 from functools import cache
 
@@ -11,14 +11,18 @@ from jaxtyping import Array, Float, Int
 from jaxtrain.systems.neosr.models.network import Maps
 
 Windows = Float[Array, "batch windows _pixels channels"]
+Window = int | tuple[int, int]
+"""The side of a square, or a height and a width."""
 
 
-def split_windows(x: Maps, window: int) -> Windows:
-    return rearrange(x, "b (h p) (w q) c -> b (h w) (p q) c", p=window, q=window)
+def split_windows(x: Maps, window: Window) -> Windows:
+    p, q = _sides(window)
+    return rearrange(x, "b (h p) (w q) c -> b (h w) (p q) c", p=p, q=q)
 
 
-def join_windows(x: Windows, window: int, height: int) -> Maps:
-    return rearrange(x, "b (h w) (p q) c -> b (h p) (w q) c", h=height // window, p=window)
+def join_windows(x: Windows, window: Window, height: int) -> Maps:
+    p, _ = _sides(window)
+    return rearrange(x, "b (h w) (p q) c -> b (h p) (w q) c", h=height // p, p=p)
 
 
 def overlapping_windows(x: Maps, window: int, reach: int) -> Windows:
@@ -41,10 +45,10 @@ def position_bias(
 
 
 @cache
-def window_index(window: int) -> Int[np.ndarray, "queries keys"]:
+def window_index(window: Window) -> Int[np.ndarray, "queries keys"]:
     """For each pair of pixels, its row in the table of position biases."""
-    rows, columns = window - 1 - _offsets(window, window)
-    return rows * (2 * window - 1) + columns
+    (p, q), (down, across) = _sides(window), _offsets(window, window)
+    return (p - 1 - down) * (2 * q - 1) + (q - 1 - across)
 
 
 @cache
@@ -54,13 +58,18 @@ def overlap_index(window: int, reach: int) -> Int[np.ndarray, "queries keys"]:
     return rows * (window + reach - 1) + columns
 
 
-def _offsets(window: int, reach: int) -> Int[np.ndarray, "2 queries keys"]:
-    queries, keys = (np.indices((side, side), np.int32).reshape(2, -1) for side in (window, reach))
+def _offsets(window: Window, reach: Window) -> Int[np.ndarray, "2 queries keys"]:
+    queries, keys = (np.indices(_sides(w), np.int32).reshape(2, -1) for w in (window, reach))
     return keys[:, None, :] - queries[:, :, None]
 
 
-def shift_mask(height: int, width: int, window: int) -> Float[Array, "windows queries keys"]:
+def shift_mask(height: int, width: int, window: Window) -> Float[Array, "windows queries keys"]:
     """−100 between pixels that only meet because the map was rolled by half a window."""
-    below, beyond = (jnp.arange(side) >= side - window // 2 for side in (height, width))
+    p, q = _sides(window)
+    below, beyond = jnp.arange(height) >= height - p // 2, jnp.arange(width) >= width - q // 2
     regions = split_windows((2.0 * below[:, None] + beyond[None])[None, :, :, None], window)[0]
     return jnp.float32(-100) * (regions != regions.mT)
+
+
+def _sides(window: Window) -> tuple[int, int]:
+    return (window, window) if isinstance(window, int) else window
