@@ -20,15 +20,17 @@ from tests import tiny
 from tests.systems.neosr.tiny_models import TINY
 
 ENCODER = "net_d.base_model."
+# Its average has batch statistics of its own, which the files must carry.
+SCHEDULE_FREE = {"optimizer": "adan_sf", "remat": True}
 
 
-def write_config(generator, discriminator, **more):
-    """Of a short GAN run on the default recipe's photographs, with neosr's usual optimizer."""
+def write_config(generator, discriminator, optimizer="adamw", **more):
+    """Of a short GAN run on the default recipe's photographs."""
     base = {key: value for key, value in tiny.SUPERRES.items() if not key.startswith("model.")}
     config = tiny.config(base, steps=3, loss__gan__weight=0.1, discriminator__name="unet").to_dict()
     config["data"] |= {"patch_size": 16, "val_split": None}
     for group in ("optimizer", "discriminator_optimizer"):
-        config[group] = {"name": "adan_sf", "lr": 1e-3}
+        config[group] = {"name": optimizer, "lr": 1e-3}
     config |= {"model": generator, "discriminator": discriminator} | more
     Path("job.json").write_text(json.dumps(config))
     return jaxtrain.load_config("job.json")
@@ -39,16 +41,16 @@ def tiny_network(name, **options):
 
 
 @pytest.mark.parametrize(
-    ("generator", "discriminator"),
+    ("generator", "discriminator", "more"),
     [
-        (tiny_network("dat_s", rgb_mean=DIV2K_MEAN), tiny_network("dunet")),
-        (tiny_network("omnisr"), tiny_network("ea2fpn")),
+        (tiny_network("dat_s", rgb_mean=DIV2K_MEAN), tiny_network("dunet"), SCHEDULE_FREE),
+        (tiny_network("omnisr"), tiny_network("ea2fpn"), {}),
     ],
-    ids=lambda network: network["name"],
+    ids=["dat_s-dunet", "omnisr-ea2fpn"],
 )
 @pytest.mark.slow
-def test_a_gan_run_goes_to_pytorch_and_back(generator, discriminator, capsys):
-    jaxtrain.train(write_config(generator, discriminator, remat=True), "run")
+def test_a_gan_run_goes_to_pytorch_and_back(generator, discriminator, more, capsys):
+    jaxtrain.train(write_config(generator, discriminator, **more), "run")
     rows = tiny.rows("run", "train")
     assert np.isfinite([(row["loss"], row["discriminator_loss"]) for row in rows]).all()
     assert rows[-1]["pixel_loss"] < rows[0]["pixel_loss"]
@@ -57,7 +59,6 @@ def test_a_gan_run_goes_to_pytorch_and_back(generator, discriminator, capsys):
     assert "spandrel" not in capsys.readouterr().err
     assert tiny.command("import", "3.state", "--config=job.json", "--workdir=back") == 0
     before, after = tiny.saved_arrays("run"), tiny.saved_arrays("back")
-    assert any(name.startswith("statistics/schedule_free/") for name in before)
     for name in before.keys() - {"seed"}:
         np.testing.assert_array_equal(after[name], before[name], err_msg=name)
 

@@ -50,7 +50,7 @@ class TrunkOptions(GeneratorOptions):
         if self.upsampler == "pixelshuffle" and self.upscale != 3 and self.upscale.bit_count() > 1:
             raise ValueError(
                 f"The upsampler 'pixelshuffle' cannot enlarge by {self.upscale}. Use a scale of 3 "
-                "or a power of two, or the upsampler 'pixelshuffledirect' of swinir_small and DAT."
+                "or a power of two, or the upsampler 'pixelshuffledirect', which HAT lacks."
             )
         if self.upsampler == "nearest+conv" and self.upscale not in (2, 4):
             raise ValueError(
