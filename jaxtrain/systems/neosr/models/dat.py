@@ -79,7 +79,7 @@ class PositionBias(nnx.Module):
 
 
 class WindowHeads(nnx.Module):
-    """The heads that attend within windows of one shape, which may be shifted by half of it."""
+    """The heads that attend within windows of one shape. Their maps come rolled by `shift`."""
 
     def __init__(
         self,
@@ -95,18 +95,17 @@ class WindowHeads(nnx.Module):
         self.relative_position_index = Buffer(jnp.array(windows.window_index(window)))
         self.pos = PositionBias(options.embed_dim // _BIAS_RATIO, heads, rngs)
         self.attn_drop = dropout(options.attn_drop_rate, rngs=rngs)
-        self.window, self.shifted, self.scale = window, shifted, options.qk_scale
+        self.window, self.scale = window, options.qk_scale
+        self.shift = (window[0] // 2, window[1] // 2) if shifted else (0, 0)
 
     def __call__(self, qkv: Maps) -> Maps:
         _, height, width, _ = qkv.shape
         table = self.pos(self.rpe_biases[...])
         bias = windows.position_bias(table, windows.window_index(self.window))
-        mask = windows.shift_mask(height, width, self.window) if self.shifted else None
-        down, across = (self.shifted * (side // 2) for side in self.window)
-        tiles = windows.split_windows(jnp.roll(qkv, (-down, -across), (1, 2)), self.window)
-        parts = split_heads(tiles, 3, len(bias))
+        mask = windows.shift_mask(height, width, self.window) if any(self.shift) else None
+        parts = split_heads(windows.split_windows(qkv, self.window), 3, len(bias))
         tiles = attend([parts], scale=self.scale, bias=bias, mask=mask, drop=self.attn_drop).output
-        return jnp.roll(windows.join_windows(tiles, self.window, height), (down, across), (1, 2))
+        return windows.join_windows(tiles, self.window, height)
 
 
 class Attention(nnx.Module):
@@ -159,7 +158,11 @@ class SpatialAttention(Attention):
         _, height, width, _ = qkv.shape
         qkv = pad_to_multiple(qkv, self.multiple, "constant")
         halves = rearrange(qkv, "b h w (qkv half c) -> half b h w (qkv c)", qkv=3, half=2)
-        found = [heads(half) for heads, half in zip(self.attns, halves, strict=True)]
+        found = []
+        for heads, half in zip(self.attns, halves, strict=True):
+            down, across = heads.shift
+            rolled = heads(jnp.roll(half, (-down, -across), axis=(1, 2)))
+            found.append(jnp.roll(rolled, (down, across), axis=(1, 2)))
         return jnp.concatenate(found, axis=-1)[:, :height, :width], convolved
 
 
