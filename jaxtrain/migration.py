@@ -28,6 +28,22 @@ _ADDED: dict[str, Any] = {
     "data.erasing": 0.0,
     "data.erasing_mode": "pixel",
     "data.erasing_count": 1,
+    "data.auto_augment": None,
+    "data.train_interpolation": None,
+    "data.aug_repeats": 1.0,
+    **{
+        f"{group}.{key}": value
+        for group in ("optimizer", "discriminator_optimizer")
+        for key, value in {
+            "layer_decay": None,
+            "layer_decay_min_scale": 0.0,
+            "warmup_epochs": None,
+            "warmup_lr": 0.0,
+            "warmup_unit": "update",
+            "warmup_prefix": False,
+            "cooldown_epochs": 0,
+        }.items()
+    },
 }
 """Each key that was added since format 1, with its value in a run that lacks it."""
 
