@@ -44,6 +44,9 @@ class DataSettings(Options):
     """Also score samples that were trained on, and accept groups that two splits share."""
     epoch_repeats: Size = 1
     """How many times an epoch holds each example."""
+    aug_repeats: float = pydantic.Field(default=1.0, ge=1)
+    """Repeated augmentation: the copies of each example in a batch, which are augmented apart.
+    An epoch keeps its length, and so has fewer different examples."""
     threads: Operational[Size | None] = None
     """Threads that load batches, in each worker. By default they follow from the cores."""
     workers: Operational[Count | None] = None
