@@ -70,7 +70,8 @@ def train_batches(
             drawn = examples.sample(batch_size, np.random.default_rng([seed, step, 1]))
             indices = drawn[rows].tolist()
         else:
-            indices = [order[first + row] % len(examples) for row in rows]
+            places = _places(batch, batch_size, settings.aug_repeats)[rows].tolist()
+            indices = [order[epoch * epoch_size + place] % len(examples) for place in places]
         return _stack(
             [
                 examples.load(index, np.random.default_rng([seed, first + row]))
@@ -100,6 +101,17 @@ def eval_batches(
         return batch | {"mask": (positions < len(indices)) & ~batch.get(BROKEN, np.False_)}
 
     return _read(grain.MapDataset.range(0, len(indices), batch_size).map(load), settings)
+
+
+def _places(batch: int, batch_size: int, repeats: float) -> np.ndarray:
+    """Where in its epoch's permutation each row of a batch is from.
+
+    With `repeats`, this is repeated augmentation (Hoffer et al., 2020; Berman et al., 2019).
+    """
+    places = (np.arange(batch * batch_size, (batch + 1) * batch_size) // repeats).astype(int)
+    # First copies come first. Side by side, mixup would blend an image with itself.
+    copies = np.arange(batch_size) - np.searchsorted(places, places)
+    return places[np.argsort(copies, kind="stable")]
 
 
 def _stack(examples: Sequence[Example]) -> Example:

@@ -9,7 +9,7 @@ import numpy as np
 from jaxtrain.backends.cuda.targets import Target
 from jaxtrain.cluster import job
 from jaxtrain.data.examples import Examples
-from jaxtrain.data.pipeline import steps_per_epoch, train_batches
+from jaxtrain.data.pipeline import Sampled, steps_per_epoch, train_batches
 from jaxtrain.errors import UsageError
 from jaxtrain.settings import Settings
 from jaxtrain.training.callbacks import Callback, Callbacks
@@ -107,6 +107,11 @@ def _check_batch_size(settings: Settings, devices: int) -> None:
 
 
 def run_length(train: Examples, settings: Settings) -> RunLength:
+    if settings.data.aug_repeats > 1 and isinstance(train, Sampled):
+        raise UsageError(
+            "'data.aug_repeats' repeats the examples of a permutation, but these training data "
+            "compose each batch themselves. Set it to 1."
+        )
     per_epoch = steps_per_epoch(train, settings.batch_size, settings.data)
     if not per_epoch:
         raise UsageError(

@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -60,3 +61,29 @@ def test_evaluation_gives_each_example_once_and_each_host_as_many_batches(count,
     ]
     parts = [part for batch in zip(*shares, strict=True) for part in batch]
     assert [i for part in parts for i in part["index"][part["mask"]]] == list(range(count))
+
+
+@pytest.mark.parametrize("repeats", [3, 2.5])
+def test_repeated_augmentation_fills_batches_as_timm_does(repeats):
+    from timm.data.distributed_sampler import RepeatAugSampler
+
+    def batches(steps, **settings):
+        options = {"batch_size": 16, "seed": 0, "steps": steps, "share": Share()}
+        return list(train_batches(Numbers(48), DataSettings(**settings), **options))
+
+    for epoch in (range(3), range(3, 6)):
+        order = np.concatenate([batch["index"] for batch in batches(epoch)])
+        # On four GPUs, with four images each.
+        places = [list(RepeatAugSampler(order, 4, rank, False, repeats)) for rank in range(4)]
+        expected = order[np.transpose(places).reshape(3, 16)]
+        ours = batches(epoch, aug_repeats=repeats)
+        indices = np.stack([batch["index"] for batch in ours])
+        np.testing.assert_array_equal(np.sort(indices), np.sort(expected))
+        assert (indices != np.roll(indices, 1, axis=1)).all()  # mixup's partners
+        assert len({draw for batch in ours for draw in batch["draw"]}) == 48
+
+
+def test_repeated_augmentation_depends_on_the_step_alone():
+    shares = [read(range(3, 12), share=(host, 2), aug_repeats=3) for host in range(2)]
+    whole = read(range(12), aug_repeats=3)
+    np.testing.assert_array_equal(np.concatenate(shares, axis=-1), whole[:, 3:])
