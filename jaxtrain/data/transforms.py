@@ -9,11 +9,14 @@ import numpy as np
 from PIL import Image, ImageEnhance, ImageOps
 
 from jaxtrain.data.decoding import FULL_SIZE
+from jaxtrain.data.edits import Editor
+from jaxtrain.data.policies import Policy
 
 Interval = tuple[float, float]
 TrainCrop = Literal["resized", "resized_swapped", "padded"]
 
 _LONGEST_STRIP = 200
+_EITHER_FILTER = Image.Resampling.BILINEAR, Image.Resampling.BICUBIC
 
 
 @dataclass(frozen=True)
@@ -44,21 +47,30 @@ class EvalTransform:
 
 @dataclass(frozen=True)
 class TrainTransform:
-    """A random crop, a flip, then jitter of brightness, contrast and saturation."""
+    """A random crop, a flip, a policy, then jitter of brightness, contrast and saturation."""
 
     size: int
     scale: Interval
     ratio: Interval
     hflip: float
     color_jitter: float
-    resample: Image.Resampling
+    resample: Image.Resampling | None
+    """None draws bilinear or bicubic, for each resize and each warp."""
     crop: TrainCrop = "resized"
     padding: int = 4
+    policy: Policy | None = None
+    mean: tuple[int, ...] = (0,)
+    """The average colour, with one value or one for each channel."""
 
     def __call__(self, image: Image.Image, rng: np.random.Generator) -> Image.Image:
         image = self._crop(image, rng)
+        if self.policy and not isinstance(image, Image.Image):  # the fast crop gives an array
+            pixels = np.asarray(image)
+            image = Image.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels)
         if rng.random() < self.hflip:
             image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
+        if self.policy:
+            image = self._augment(image, self.policy, rng)
         if self.color_jitter:
             enhancers = (ImageEnhance.Brightness, ImageEnhance.Contrast, ImageEnhance.Color)
             for index in rng.permutation(len(enhancers)):
@@ -80,16 +92,29 @@ class TrainTransform:
     def _crop(self, image: Image.Image, rng: np.random.Generator) -> Image.Image:
         size = self.size
         if self.crop == "padded":
-            image = ImageOps.fit(image, (size, size), self.resample)
+            image = ImageOps.fit(image, (size, size), self._filter(rng))
             left, top = (rng.integers(2 * self.padding + 1, size=2) - self.padding).tolist()
             return image.crop((left, top, left + size, top + size))  # black beyond the edges
         width, height = image.info.get(FULL_SIZE, image.size)
         left, top, right, bottom = box = self._box((width, height), rng)
+        resample = self._filter(rng)  # after the box, which `spare_resolution` draws first too
         if (width, height) == image.size:
-            return image.crop(box).resize((size, size), self.resample)
+            return image.crop(box).resize((size, size), resample)
         factor = 2 ** round(math.log2(width / image.width))  # the sides were rounded up
         shrunk = left / factor, top / factor, right / factor, bottom / factor
-        return image.resize((size, size), self.resample, shrunk)
+        return image.resize((size, size), resample, shrunk)
+
+    def _augment(self, image: Image.Image, policy: Policy, rng: np.random.Generator) -> Image.Image:
+        fill = policy.fill(self.mean * (len(image.getbands()) // len(self.mean)))
+        for operation, amount in policy.draw(rng):
+            resample = self._filter(rng)
+            if resample == Image.Resampling.LANCZOS:  # with which Pillow cannot warp
+                resample = Image.Resampling.BICUBIC
+            image = operation.edit(Editor(image, resample, fill), amount)
+        return image
+
+    def _filter(self, rng: np.random.Generator) -> Image.Resampling:
+        return _EITHER_FILTER[rng.integers(2)] if self.resample is None else self.resample
 
     def _box(self, size: tuple[int, int], rng: np.random.Generator) -> tuple[int, int, int, int]:
         draw = random_box if self.crop == "resized" else random_swapped_box

@@ -9,6 +9,7 @@ from PIL import Image
 
 from jaxtrain.data.decoding import Decoder
 from jaxtrain.data.normalising import Scaling
+from jaxtrain.data.policies import parse_policy
 from jaxtrain.data.transforms import EvalTransform, TrainTransform
 from jaxtrain.errors import UsageError
 from jaxtrain.models.settings import ModelSettings
@@ -74,16 +75,18 @@ class Preprocessing(Options):
 
     def train_transform(self, data: ImageSettings) -> TrainTransform:
         """The host's share of it."""
-        on_host = data.transforms == "pillow"
+        name = data.train_interpolation or self.interpolation
         return TrainTransform(
             self.size,
             data.scale,
             data.ratio,
-            data.hflip * on_host,
-            (data.color_jitter or 0) * on_host,
-            self.resample,
+            data.hflip * data.flips_on_host,
+            (data.color_jitter or 0) * (data.transforms == "pillow"),
+            None if name == "random" else Image.Resampling[name.upper()],
             data.train_crop,
             data.padding,
+            parse_policy(data.auto_augment) if data.auto_augment else None,
+            tuple(min(max(round(255 * value), 0), 255) for value in self.mean),
         )
 
     def eval_transform(self) -> EvalTransform:
