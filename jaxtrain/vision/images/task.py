@@ -120,7 +120,7 @@ class ImageTask(Task, ChecksData, HasFeatures, Packs, Predicts, Reports):
         """The devices' share of the augmentation."""
         data, images = self.settings.data, batch["image"]
         flip_key, jitter_key, erasing_key = jax.random.split(key, 3)
-        if data.transforms == "fast" and data.hflip:
+        if data.hflip and not data.flips_on_host:
             images = augmentation.flip(images, flip_key, data.hflip)
         if data.transforms == "fast" and data.color_jitter:
             if images.dtype != np.uint8:
