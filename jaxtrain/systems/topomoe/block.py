@@ -9,6 +9,7 @@ from jaxtyping import Array, Float
 
 from jaxtrain.layers.attention import Projection, attend, split_heads
 from jaxtrain.layers.broadcasting import like
+from jaxtrain.layers.drop_path import drop_path
 from jaxtrain.layers.norm import LayerNorm, Stream
 from jaxtrain.layers.precision import autocast
 from jaxtrain.layers.probe import Probe
@@ -73,12 +74,19 @@ class Attention(nnx.Module):
 
 class Block(nnx.Module):
     def __init__(
-        self, family: Family, options: TopoMoEOptions, stage: StagePlan, *, rngs: nnx.Rngs
+        self,
+        family: Family,
+        options: TopoMoEOptions,
+        stage: StagePlan,
+        drop_rate: float,
+        *,
+        rngs: nnx.Rngs,
     ) -> None:
         self.norm1 = LayerNorm(options.embed_dim, rngs=rngs)
         self.attn = Attention(options, stage.experts if family == "quadmoe" else 1, rngs=rngs)
         self.norm2 = LayerNorm(options.embed_dim, rngs=rngs)
         self.mlp = create_mlp(family, options, stage, rngs)
+        self.drop_path = drop_path(drop_rate, ndim=3, rngs=rngs)
         self.dtype: DTypeLike | None = None
 
     def __call__(
@@ -93,9 +101,9 @@ class Block(nnx.Module):
     ) -> Stream:
         x, queries = self.norm1.add(x, update, self.dtype)
         keys = queries if context is None else self.norm1.add(context, None, self.dtype)[1]
-        update = self.attn(queries, keys, wiring, probe.at("attn"))
+        update = self.drop_path(self.attn(queries, keys, wiring, probe.at("attn")))
         # Soft MoE routes in float32.
         x, normed = self.norm2.add(x, update, None if isinstance(self.mlp, SoftMoE) else self.dtype)
-        update = self.mlp(normed, maps, probe.at("mlp"))
+        update = self.drop_path(self.mlp(normed, maps, probe.at("mlp")))
         probe.record("features", lambda: x + update)
         return Stream(x, update)

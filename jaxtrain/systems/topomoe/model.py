@@ -45,7 +45,9 @@ class Stage(nnx.Module):
         self.maps = (
             ExpertMaps(plan.experts, dim, rngs=rngs) if topographic and plan.experts > 1 else None
         )
-        self.blocks = nnx.List(Block(family, options, plan, rngs=rngs) for _ in range(plan.depth))
+        self.blocks = nnx.List(
+            Block(family, options, plan, rate, rngs=rngs) for rate in plan.drop_rates
+        )
         self.in_wiring_cost = cost(plan.side, plan.in_side) if wired and plan.number else None
         self.wiring_cost = cost(plan.side, plan.side) if wired else None
         self.quad_squares = 2 ** (plan.number - 1) if family == "quadmoe" and plan.pooled else 0

@@ -1,11 +1,13 @@
 """The options that all TopoMoE families share, and the named models."""
 
 from collections.abc import Iterator
+from itertools import islice
 from typing import Any, Literal, NamedTuple, Self, TypeVar
 
 import pydantic
 
 from jaxtrain.errors import suggest
+from jaxtrain.layers.drop_path import rising_rates
 from jaxtrain.layers.standard import ACTIVATIONS
 from jaxtrain.schema import Count, Fraction, NonNegative, Options, Positive, Several, Size
 
@@ -17,13 +19,18 @@ class StagePlan(NamedTuple):
     """The options of one stage. `side` and `in_side` are the sides of its grid and its input's."""
 
     number: int
-    depth: int
     experts: int
     hidden: int
     slots_per_token: float
     pooled: bool
     side: int
     in_side: int
+    drop_rates: tuple[float, ...]
+    """Of stochastic depth, for each block."""
+
+    @property
+    def depth(self) -> int:
+        return len(self.drop_rates)
 
 
 class TopoMoEOptions(Options):
@@ -49,6 +56,7 @@ class TopoMoEOptions(Options):
     drop_rate: Fraction = 0.0
     proj_drop_rate: Fraction = 0.0
     attn_drop_rate: Fraction = 0.0
+    drop_path_rate: Fraction = 0.0
     wiring_lambd: NonNegative = 0.0
     wiring_sigma: Positive = 2.0
 
@@ -82,7 +90,7 @@ class TopoMoEOptions(Options):
         return self.img_size // self.patch_size
 
     def stages(self, family: Family) -> Iterator[StagePlan]:
-        in_side = self.side
+        in_side, rates = self.side, iter(rising_rates(self.drop_path_rate, sum(self.depths)))
         for number, depth in enumerate(self.depths):
             experts = _pick(self.num_experts, number, default=4**number)
             pooled = _pick(self.stage_pools, number, default=number > 0)
@@ -94,7 +102,8 @@ class TopoMoEOptions(Options):
             ratio = _pick(self.mlp_ratio, number, default=4.0)
             hidden = int(self.embed_dim * (ratio / experts if self.mlp_conserve else ratio))
             slots = _pick(self.slots_per_token, number, default=1.0)
-            yield StagePlan(number, depth, experts, hidden, slots, pooled, side, in_side)
+            drop_rates = tuple(islice(rates, depth))
+            yield StagePlan(number, experts, hidden, slots, pooled, side, in_side, drop_rates)
             in_side = side
 
 

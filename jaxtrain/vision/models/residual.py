@@ -9,6 +9,7 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from jaxtrain.layers.batch_norm import BatchNorm
+from jaxtrain.layers.drop_path import drop_path, rising_rates
 from jaxtrain.layers.probe import Probe
 from jaxtrain.layers.remat import rematerialized
 
@@ -29,7 +30,15 @@ class BlockStyle:
 class Block(nnx.Module):
     """A bottleneck's stride sits in its 3 × 3 convolution, which is known as version 1.5."""
 
-    def __init__(self, style: BlockStyle, inputs: int, width: int, stride: int, rngs: nnx.Rngs):
+    def __init__(
+        self,
+        style: BlockStyle,
+        inputs: int,
+        width: int,
+        stride: int,
+        rngs: nnx.Rngs,
+        drop_rate: float = 0.0,
+    ) -> None:
         layers = [(inputs, width, 3, stride), (width, width, 3, 1)]
         if style.is_bottleneck:
             layers = [(inputs, width, 1, 1), (width, width, 3, stride), (width, 4 * width, 1, 1)]
@@ -40,6 +49,7 @@ class Block(nnx.Module):
         if inputs != outputs or stride != 1:
             projection = style.conv(inputs, outputs, 1, stride=stride, rngs=rngs)
             setattr(self, style.shortcut, nnx.Sequential(projection, BatchNorm(outputs)))
+        self.drop_path = drop_path(drop_rate, ndim=4, rngs=rngs)
         self.style, self.depth, self.outputs = style, len(layers), outputs
 
     def __call__(self, x: Maps, *, probe: Probe) -> Maps:
@@ -48,7 +58,9 @@ class Block(nnx.Module):
             y = getattr(self, f"bn{n}")(getattr(self, f"conv{n}")(y))
             y = self.style.activation(y) if n < self.depth else y
         projection = getattr(self, self.style.shortcut, None)
-        return self.style.activation(y + (x if projection is None else projection(x)))
+        return self.style.activation(
+            self.drop_path(y) + (x if projection is None else projection(x))
+        )
 
 
 class Stages(nnx.Module):
@@ -61,12 +73,15 @@ class Stages(nnx.Module):
         depths: Sequence[int],
         widths: Sequence[int],
         rngs: nnx.Rngs,
+        drop_path_rate: float = 0.0,
     ) -> int:
         """Returns the channels of the last."""
+        rates = iter(rising_rates(drop_path_rate, sum(depths)))
         for stage, (depth, width) in enumerate(zip(depths, widths, strict=True)):
             blocks = []
             for index in range(depth):
-                blocks.append(Block(style, inputs, width, 2 if stage and not index else 1, rngs))
+                stride = 2 if stage and not index else 1
+                blocks.append(Block(style, inputs, width, stride, rngs, next(rates)))
                 inputs = blocks[-1].outputs
             setattr(self, f"layer{stage + 1}", nnx.List(blocks))
         self.remat = False

@@ -27,6 +27,7 @@ class ResNetOptions(Options):
     channels: tuple[Size, Size, Size, Size] = (64, 128, 256, 512)
     global_pool: Literal["avg", ""] = "avg"
     drop_rate: Fraction = 0.0
+    drop_path_rate: Fraction = 0.0
     zero_init_last: bool = True
 
 
@@ -38,7 +39,9 @@ class ResNet(Stages):
         style = BlockStyle(options.block == "bottleneck", _conv, jax.nn.relu, "downsample", gain)
         self.conv1 = _conv(options.in_chans, 64, 7, stride=2, rngs=rngs)
         self.bn1 = BatchNorm(64)
-        inputs = self.add_stages(style, 64, options.layers, options.channels, rngs)
+        inputs = self.add_stages(
+            style, 64, options.layers, options.channels, rngs, options.drop_path_rate
+        )
         self.head_drop = dropout(options.drop_rate, rngs=rngs)
         self.fc = linear(inputs, options.num_classes, rngs=rngs) if options.num_classes else None
         self.in_chans = options.in_chans

@@ -17,6 +17,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from jaxtrain.layers.attention import attend, split_heads
+from jaxtrain.layers.drop_path import drop_path, rising_rates
 from jaxtrain.layers.norm import LayerNorm, Stream, added
 from jaxtrain.layers.patches import PatchEmbed
 from jaxtrain.layers.probe import NO_PROBE, Probe
@@ -54,6 +55,7 @@ class ViTOptions(Options):
     drop_rate: Fraction = 0.0
     proj_drop_rate: Fraction = 0.0
     attn_drop_rate: Fraction = 0.0
+    drop_path_rate: Fraction = 0.0
 
     @pydantic.model_validator(mode="after")
     def _check(self) -> Self:
@@ -109,7 +111,7 @@ class LayerScale(nnx.Module):
 
 
 class Block(nnx.Module):
-    def __init__(self, options: ViTOptions, *, rngs: nnx.Rngs) -> None:
+    def __init__(self, options: ViTOptions, drop_rate: float = 0.0, *, rngs: nnx.Rngs) -> None:
         dim = options.embed_dim
         self.norm1 = LayerNorm(dim, eps=options.norm_eps, rngs=rngs)
         self.attn = Attention(options, rngs=rngs)
@@ -117,13 +119,15 @@ class Block(nnx.Module):
         self.norm2 = LayerNorm(dim, eps=options.norm_eps, rngs=rngs)
         self.mlp = Mlp(options, rngs=rngs)
         self.ls2 = LayerScale(dim, options.init_values)
+        self.drop_path = drop_path(drop_rate, ndim=3, rngs=rngs)
         self.prefix = options.prefix
         self.dtype: DTypeLike | None = None
 
     def __call__(self, x: Tokens, update: Tokens | None, *, probe: Probe) -> Stream:
         x, normed = self.norm1.add(x, update, self.dtype)
-        x, normed = self.norm2.add(x, self.ls1(self.attn(normed, probe.at("attn"))), self.dtype)
-        branch = self.ls2(self.mlp(normed))
+        branch = self.drop_path(self.ls1(self.attn(normed, probe.at("attn"))))
+        x, normed = self.norm2.add(x, branch, self.dtype)
+        branch = self.drop_path(self.ls2(self.mlp(normed)))
         probe.record("features", lambda: (x + branch)[:, self.prefix :])
         return Stream(x, branch)
 
@@ -143,7 +147,8 @@ class VisionTransformer(nnx.Module):
         self.reg_token = nnx.Param(tiny(rngs.params(), registers)) if options.reg_tokens else None
         self.pos_embed = nnx.Param(small_normal(rngs.params(), (1, self.pos_prefix + side**2, dim)))
         self.patch_embed = PatchEmbed(options.patch_size, options.in_chans, dim, rngs=rngs)
-        self.blocks = nnx.List(Block(options, rngs=rngs) for _ in range(options.depth))
+        rates = rising_rates(options.drop_path_rate, options.depth)
+        self.blocks = nnx.List(Block(options, rate, rngs=rngs) for rate in rates)
         self.norm = LayerNorm(dim, eps=options.norm_eps, rngs=rngs)
         self.head_drop = dropout(options.drop_rate, rngs=rngs)
         self.head = dense(dim, options.num_classes, rngs=rngs) if options.num_classes else None
