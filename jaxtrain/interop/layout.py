@@ -13,6 +13,7 @@ from jaxtrain.console import log
 from jaxtrain.errors import UsageError, abridge
 from jaxtrain.interop.files import read_file
 from jaxtrain.interop.mapping import Tensor, under
+from jaxtrain.interop.optimizer_state import TorchGroup
 from jaxtrain.interop.unpickling import Inert
 
 Tensors = dict[str, np.ndarray]
@@ -110,6 +111,10 @@ class CheckpointLayout:
     def alone(self, tensors: Tensors) -> Tensors:
         """The model's own state dict, from that of the root module."""
         return under(f"{self.parts[0]}." if self.parts else "", tensors)
+
+    def arrange(self, groups: list[TorchGroup], tensors: Sequence[Tensor]) -> list[TorchGroup]:
+        """An optimizer's groups of these parameters, as the script that resumes will have them."""
+        return groups
 
     def export_warnings(self) -> Sequence[str]:
         """What other programs are known to get wrong about this model's files."""

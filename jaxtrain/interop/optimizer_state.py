@@ -1,7 +1,7 @@
 """An optimizer's state, between optax's named arrays and PyTorch's numbered parameters."""
 
 import math
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol, runtime_checkable
 
@@ -46,20 +46,25 @@ class Portable(Protocol):
 
 
 def to_torch(
-    optimizer: Portable, tensors: Sequence[Tensor], arrays: Mapping[str, Any], rate: float | None
+    optimizer: Portable,
+    tensors: Sequence[Tensor],
+    arrays: Mapping[str, Any],
+    rate: float | None,
+    arrange: Callable[[list[TorchGroup], Sequence[Tensor]], list[TorchGroup]] | None = None,
 ) -> dict[str, Any]:
     """What `load_state_dict` of the PyTorch optimizer takes.
 
     `arrays` are named `FIELD/PATH`, or `FIELD` for a scalar. A frozen parameter has none: it keeps
-    its place and no state.
+    its place and no state. `arrange` is that of a checkpoint's layout.
     """
     own = optimizer.torch_groups(tensors)
+    own = arrange(own, tensors) if arrange else own
     slots, scalars = _slots(optimizer, own)
     state, groups, position = {}, [], 0
     for group in own:
         positions = list(range(position, position := position + len(group.tensors)))
         now = {key: np.asarray(arrays[f]).item() for key, f in group.state.items() if f in arrays}
-        now |= {} if rate is None else {"lr": rate}
+        now |= {} if rate is None else {"lr": rate * group.options.get("lr_scale", 1)}
         groups.append({**group.options, **group.extras, **now, "params": positions})
         for index, tensor in zip(positions, group.tensors, strict=True):
             names = {slot: f"{f}/{tensor.path}" for slot, f in slots.items()}
@@ -161,8 +166,8 @@ def _pair(
         else f"has groups of {abridge(sizes)} parameters, and this one of {abridge(expected)}"
     )
     raise UsageError(
-        f"Its optimizer {cause}. Set 'optimizer.no_decay' and 'finetune.freeze' as that run had "
-        f"them. {_REMEDY}"
+        f"Its optimizer {cause}. Set 'optimizer.no_decay', 'optimizer.layer_decay' and "
+        f"'finetune.freeze' as that run had them. {_REMEDY}"
     )
 
 

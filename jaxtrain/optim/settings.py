@@ -8,13 +8,15 @@ import pydantic
 from jaxtrain.errors import suggest
 from jaxtrain.optim.adam import Adam, NAdam, NAdamOptions
 from jaxtrain.optim.adan import Adan, AdanOptions
+from jaxtrain.optim.layer_decay import LayerDecayOptions
+from jaxtrain.optim.phases import PhaseOptions
 from jaxtrain.optim.rule import Rule, RuleOptions
 from jaxtrain.optim.schedule_free import (
     ScheduleFreeAdamW,
     ScheduleFreeAdan,
     ScheduleFreeAdanOptions,
 )
-from jaxtrain.optim.schedules import SCHEDULES, ScheduleOptions
+from jaxtrain.optim.schedules import SCHEDULES
 from jaxtrain.optim.sgd import SGD, SGDOptions
 from jaxtrain.optim.win import AdamWWin, WinOptions
 from jaxtrain.plugins import is_plugin
@@ -34,7 +36,13 @@ _PLUGIN = "module:attribute"
 
 
 class OptimizerSettings(
-    ScheduleOptions, WinOptions, ScheduleFreeAdanOptions, AdanOptions, NAdamOptions, SGDOptions
+    PhaseOptions,
+    LayerDecayOptions,
+    WinOptions,
+    ScheduleFreeAdanOptions,
+    AdanOptions,
+    NAdamOptions,
+    SGDOptions,
 ):
     @pydantic.field_validator("name", "schedule")
     @classmethod

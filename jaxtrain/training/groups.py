@@ -5,8 +5,10 @@ from typing import Any
 from flax import nnx
 
 from jaxtrain.interop.mapping import tensor_map
+from jaxtrain.optim.layer_decay import LayerDecay
 from jaxtrain.optim.optimizers import create_optimizer
-from jaxtrain.optim.schedules import create_schedule
+from jaxtrain.optim.phases import phased_schedule
+from jaxtrain.optim.rule import Rule
 from jaxtrain.optim.settings import OptimizerSettings
 from jaxtrain.training.task import ParamGroup, RunLength
 
@@ -21,10 +23,15 @@ def create_group(
     **fields: Any,
 ) -> ParamGroup:
     """Of the parameters whose paths start with `prefix`. `fields` are those of `ParamGroup`."""
+    tensors = tensor_map(model)
+    optimizer = create_optimizer(settings, tensors)
+    if settings.layer_decay:
+        assert isinstance(optimizer, Rule)  # the settings allow it with no other
+        optimizer = LayerDecay.create(optimizer, settings, tensors, prefix)
     return ParamGroup(
         name,
-        create_optimizer(settings, tensor_map(model)),
-        create_schedule(settings, length.steps, length.steps_per_epoch),
+        optimizer,
+        phased_schedule(settings, length.steps, length.steps_per_epoch),
         select=lambda path: path.startswith(prefix),
         clip_norm=settings.clip_grad or None,
         **fields,

@@ -1,0 +1,57 @@
+"""Which layer each parameter belongs to, told from its PyTorch name alone.
+
+The division is timm's: the stem, then each block, then the head.
+"""
+
+import re
+from collections.abc import Collection
+
+_STEM = re.compile(
+    r"(\w+_token|pos_embed\w*|patch_embed|rel_pos_bias|stem|conv_stem|conv1|bn1|maxpool)(\.|$)"
+)
+# Groups hold the numbers of the stage and of the block.
+_BLOCK = re.compile(
+    r"(?:stages|layers)\.(\d+)\.blocks\.(\d+)\.|layer(\d+)\.(\d+)\.|s(\d+)\.b(\d+)\."
+    r"|blocks\.(\d+)\.(?:(\d+)\.)?"
+)
+_STAGE_ENTRY = re.compile(r"(?:stages|layers)\.(\d+)\.(?:downsample|pool|maps|grid_embed)(?:\.|$)")
+_WITH_LAST_BLOCK = {"norm", "norm_pre", "bn2"}
+_HEAD = {"head", "head_dist", "fc", "classifier", "fc_norm", "attn_pool", "conv_head", "norm_head"}
+
+_FIRST, _LAST = (-1,), (2**31,)
+
+
+class UnplacedError(ValueError):
+    """Its argument is the names that belong to no known kind of layer."""
+
+
+def layer_numbers(names: Collection[str]) -> dict[str, int]:
+    """From 0 for the layer nearest to the input."""
+    tops = {name: name.partition(".")[0] for name in names}
+    places = {name: place for name in names if (place := _in_trunk(name))}
+    if not (blocks := set(places.values()) - {_FIRST}):
+        raise UnplacedError(list(names))
+    closing = set(_WITH_LAST_BLOCK)
+    if "bn2" in tops.values():  # EfficientNet, whose `conv_head` comes before the pooling
+        closing.add("conv_head")
+    for name, top in tops.items():
+        if top == "norm_pre" and all(len(block) == 1 for block in blocks):
+            places[name] = _FIRST  # in a ViT it precedes the blocks, and in ConvNeXt the head
+        elif top in closing:
+            places[name] = max(blocks)
+        elif top in _HEAD:
+            places[name] = _LAST
+    if unplaced := [name for name in names if name not in places]:
+        raise UnplacedError(unplaced)
+    numbers = {place: number for number, place in enumerate(sorted(set(places.values())))}
+    return {name: numbers[place] for name, place in places.items()}
+
+
+def _in_trunk(name: str) -> tuple[int, ...] | None:
+    if _STEM.match(name):
+        return _FIRST
+    if found := _BLOCK.match(name):
+        return tuple(int(number) for number in found.groups() if number)
+    if found := _STAGE_ENTRY.match(name):
+        return int(found[1]), 0
+    return None
