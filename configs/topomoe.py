@@ -9,6 +9,8 @@ fashion_mnist   Two epochs on Fashion-MNIST's IDX files, where the original scor
                 `data.source` is the folder of Debian's dataset-fashion-mnist by default.
 imagenet100     The original's defaults.
 imagenet1k      The original's ImageNet-1k runs, on the image folders in data/imagenet.
+deit            DeiT-S by the recipe of Touvron et al. (arXiv:2012.12877), on the same folders.
+                Another `model.name`, such as a TopoMoE's, trains that model the same way.
 """
 
 from ml_collections import ConfigDict
@@ -68,7 +70,21 @@ def imagenet1k(config: ConfigDict) -> None:
     config.update(epochs=100, batch_size=768, precision="float16")
 
 
-VARIANTS = {recipe.__name__: recipe for recipe in (digits, fashion_mnist, imagenet100, imagenet1k)}
+def deit(config: ConfigDict) -> None:
+    config.model.update(name="cls_vit_small_patch16_224", drop_path_rate=0.1)
+    config.data.update(source="data/imagenet", scale=(0.08, 1.0), hflip=0.5)
+    config.data.update(auto_augment="rand-m9-mstd0.5-inc1", erasing=0.25, aug_repeats=3)
+    config.update(mixup=0.8, cutmix=1.0, label_smoothing=0.1)
+    # The rate is 5e-4 for each 512 images of a batch.
+    config.optimizer.update(lr=1e-3, beta2=0.999, weight_decay=0.05, clip_grad=None)
+    config.optimizer.update(schedule="cosine_annealing", min_lr_fraction=0.01)
+    config.optimizer.update(warmup_epochs=5, warmup_lr=1e-6)
+    config.update(epochs=300, batch_size=1024, precision="bfloat16", best_metric="accuracy")
+
+
+VARIANTS = {
+    recipe.__name__: recipe for recipe in (digits, fashion_mnist, imagenet100, imagenet1k, deit)
+}
 
 
 def get_config(variant: str = "digits") -> ConfigDict:

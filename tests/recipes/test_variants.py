@@ -18,9 +18,9 @@ VARIANTS = [
 
 
 def stand_in():
-    images = np.random.default_rng(0).integers(256, size=(4, 800, 8, 8, 3), dtype=np.uint8)
+    images = np.random.default_rng(0).integers(256, size=(4, 1080, 8, 8, 3), dtype=np.uint8)
     splits = zip(("train", "val", "validation", "test"), images, strict=True)
-    return {name: (own, np.arange(800) % 60) for name, own in splits}
+    return {name: (own, np.arange(1080) % 60) for name, own in splits}
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
