@@ -52,7 +52,9 @@ def _check_kind(path: Path, values: Mapping[str, Any], system: type[OptionFile])
     if kind := system.other_kind(values):
         raise UsageError(f"'{path}' is {kind}.")
     unknown = sorted(values.keys() - system.model_fields.keys())
-    if len(unknown) > _MOST_MISTYPED or 2 * len(unknown) > len(values) + 2:
+    is_open = system.model_config.get("extra") == "allow"  # its original still gains keys
+    most = max(_MOST_MISTYPED, len(values) // 3 if is_open else 0)
+    if len(unknown) > most or 2 * len(unknown) > len(values) + 2:
         raise UsageError(
             f"'{path}' is not an option file that jaxtrain knows: it has {abridge(unknown)}. "
             "Give an original's, or one in our keys with a 'task'."
