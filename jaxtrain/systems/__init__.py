@@ -17,6 +17,7 @@ FOLDERS = [
     "jaxtrain.systems.neosr",
     "jaxtrain.systems.subspaces",
     "jaxtrain.systems.pytorch_framework",
+    "jaxtrain.systems.timm",
 ]
 
 
@@ -44,6 +45,8 @@ class System:
     """A function from a path to the name of its task, if data there can only be meant for that."""
     refuse_model: str | None = None
     """A function that raises `UsageError` for a model that only the original has."""
+    recognise_model: str | None = None
+    """A function from a state dict to the name and options of the model that it fits, or None."""
 
     def load(self, name: str) -> Any:
         return pkgutil.resolve_name(f"{self.package}.{name}")
