@@ -18,6 +18,7 @@ from jaxtrain.interop.nesting import find_prefixes
 from jaxtrain.interop.state_dict import Mismatch, with_derived
 from jaxtrain.layers.resize import resample_positions
 from jaxtrain.settings import FinetuneSettings
+from jaxtrain.systems import provided
 
 _HEADS = ("head.", "fc.", "classifier.", "linear.")
 _POSITION_TABLES = ("pos_embed", "grid_embed")
@@ -41,7 +42,7 @@ def fit(
         fitting.keep_what_fits()
 
     if mismatch := Mismatch.between(fitting.wanted, fitting.tensors):
-        causes = " ".join(_causes(mismatch, mapping))
+        causes = " ".join(_causes(mismatch, mapping, tensors))
         raise UsageError(f"The tensors of '{origin}' do not fit the model:\n{mismatch}\n{causes}")
     own = [tensor for tensor in fitting.wanted if tensor.alias_of is None]
     arrays = {t.path: t.from_torch(_widen(fitting.tensors[t.name])) for t in own}
@@ -150,12 +151,13 @@ class _Fitting:
             self.tensors.pop(tensor.name, None)
 
 
-def _causes(mismatch: Mismatch, mapping: Sequence[Tensor]) -> Iterator[str]:
+def _causes(mismatch: Mismatch, mapping: Sequence[Tensor], tensors: Tensors) -> Iterator[str]:
     """The likely ones, each with its remedy."""
     if mismatch.disagreeing:
         yield "The model ties those copies, so the file is of a model that does not, or was edited."
     if len(mismatch.missing) > len(mapping) / 2:
         yield "Most names differ, so the file is of another model. Check 'model.name'."
+        yield from _other_model(tensors)
         return
     head = _find_head(mapping)
     tables = [t for t, shape in mismatch.misshapen.items() if _differs_in_rows(t, shape)]
@@ -201,7 +203,17 @@ def _causes(mismatch: Mismatch, mapping: Sequence[Tensor]) -> Iterator[str]:
     if layers := [name for name in unmatched if name not in of_head]:
         yield "One model has layers that the other lacks: check 'model.name' and its options."
     if reshaped or layers:
+        yield from _other_model(tensors)
         yield "To load only what fits, pass --config.finetune.partial."
+
+
+def _other_model(tensors: Tensors) -> Iterator[str]:
+    """A sentence, if some system knows the model that `tensors` belong to."""
+    if found := next(filter(None, (f(tensors) for f in provided("recognise_model"))), None):
+        name, options = found
+        flags = (f"--config.model.{k}={v}" for k, v in ({"name": name} | options).items())
+        words = " ".join(re.sub(r"[ ()]", "", flag) for flag in flags)
+        yield f"The tensors fit our model '{name}': pass {words} to load them into that."
 
 
 def _rename(mapping: Sequence[Tensor], tensors: Tensors) -> tuple[Tensors, str | None]:

@@ -5,6 +5,7 @@ from jaxtrain.systems import System
 SYSTEM = System(
     __name__,
     models="models:ARCHITECTURES",
+    recognise_model="models.recognition:recognise",
     tasks={
         "classification": "classification.task:Classification",
         "multilabel": "classification.multilabel:MultiLabel",

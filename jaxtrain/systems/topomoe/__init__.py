@@ -6,4 +6,9 @@ Soft MoE is from Puigcerver et al., arXiv:2308.00951.
 
 from jaxtrain.systems import System
 
-SYSTEM = System(__name__, models="model:ARCHITECTURES", option_file="option_file:TopoMoEJob")
+SYSTEM = System(
+    __name__,
+    models="model:ARCHITECTURES",
+    option_file="option_file:TopoMoEJob",
+    recognise_model="recognition:recognise",
+)
