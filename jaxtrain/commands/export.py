@@ -18,7 +18,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--output",
         required=True,
         metavar="FILE",
-        help=".pt or .pth for the original's checkpoint, .safetensors for the weights",
+        help=".pt or .pth for the original's checkpoint, .pth.tar for timm's, "
+        ".safetensors for the weights",
     )
     parser.add_argument("--weights_only", action="store_true", help="write a bare state dict")
     parser.add_argument("--ema", action="store_true", help="write only the moving average")

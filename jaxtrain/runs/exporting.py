@@ -10,23 +10,23 @@ import numpy as np
 
 from jaxtrain.console import log
 from jaxtrain.errors import UsageError, abridge
-from jaxtrain.interop import optimizer_state
+from jaxtrain.interop import optimizer_state, timm_layout
 from jaxtrain.interop.files import write_files
-from jaxtrain.interop.layout import Snapshot, Tensors
+from jaxtrain.interop.layout import CheckpointLayout, Snapshot, Tensors
 from jaxtrain.interop.state_dict import refresh
 from jaxtrain.results.files import refuse_folder
 from jaxtrain.runs.checkpoint import name_arrays
 from jaxtrain.runs.opening import StoredRun
 from jaxtrain.training.outputs import Record
 
-_SUFFIXES = (".pt", ".pth", ".safetensors")
+_SUFFIXES = (".pt", ".pth", timm_layout.SUFFIX, ".safetensors")
 
 
 def check_output(output: Path, overwrite: bool) -> None:
-    if output.suffix.lower() not in _SUFFIXES:
+    if not output.name.lower().endswith(_SUFFIXES):
         raise UsageError(
             f"'{output}' names no format. End --output with .pt or .pth for a PyTorch checkpoint, "
-            "or with .safetensors for the weights."
+            "with .pth.tar for timm's, or with .safetensors for the weights."
         )
     _check_free(output, overwrite)
 
@@ -56,7 +56,8 @@ def export_run(
         files: dict[Path, Any] = {output: layout.alone(_state_dict(run, params | buffers, dtype))}
         what = "moving average" if ema else "weights"
     else:
-        files = layout.write(_snapshot(run, dtype), output)
+        layout = timm_layout.layout_for(output, layout)
+        files = layout.write(_snapshot(run, dtype, layout), output)
         what = "checkpoint"
     for path in files:
         _check_free(path, overwrite)
@@ -67,7 +68,7 @@ def export_run(
         log.warning(warning)
 
 
-def _snapshot(run: StoredRun, dtype: str) -> Snapshot:
+def _snapshot(run: StoredRun, dtype: str, layout: CheckpointLayout) -> Snapshot:
     program, record = run.program, run.checkpoint.record
     restored = run.checkpoint.restore(program)
     evaluated = program.evaluated(restored) | program.evaluated_buffers(restored)
@@ -84,7 +85,7 @@ def _snapshot(run: StoredRun, dtype: str) -> Snapshot:
         statistics={
             t.name: t.to_torch(own[t.path]) for t in program.model.tensors if t.path in own
         },
-        optimizers=_optimizers(run, state.optimizers),
+        optimizers=_optimizers(run, state.optimizers, layout),
         step=record.step,
         epochs=epochs,
         is_within_epoch=rest > 0,
@@ -121,7 +122,7 @@ def _state_dict(run: StoredRun, arrays: Mapping[str, Any], dtype: str) -> Tensor
     return {tensor.name: converted[tensor.path] for tensor in run.model.tensors}
 
 
-def _optimizers(run: StoredRun, states: Mapping[str, Any]) -> list[Any]:
+def _optimizers(run: StoredRun, states: Mapping[str, Any], layout: CheckpointLayout) -> list[Any]:
     program, record = run.program, run.checkpoint.record
     optimizers: list[Any] = []
     for group in program.groups:
@@ -132,5 +133,6 @@ def _optimizers(run: StoredRun, states: Mapping[str, Any]) -> list[Any]:
         # The last rate, unless the run was imported without anything to tell an epoch's length.
         rate = float(group.schedule(max(record.step - 1, 0))) if record.steps_per_epoch else None
         members = program.members(group)
-        optimizers.append(optimizer_state.to_torch(group.optimizer, members, arrays, rate))
+        saved = optimizer_state.to_torch(group.optimizer, members, arrays, rate, layout.arrange)
+        optimizers.append(saved)
     return optimizers
