@@ -17,6 +17,7 @@ from jaxtrain.layers.variables import Internal
 from jaxtrain.models import hub
 from jaxtrain.runs.checkpoint import Checkpoint, name_arrays
 from jaxtrain.runs.folder import find_checkpoint
+from jaxtrain.settings import FinetuneSettings
 from jaxtrain.training.program import Program
 from jaxtrain.training.sharded_model import ShardedModel
 from jaxtrain.training.state import TrainState
@@ -80,19 +81,23 @@ def find_model(model: ShardedModel, snapshot: Snapshot, source: str) -> Snapshot
 
 
 def take_weights(
-    model: ShardedModel, snapshot: Snapshot, source: str, afresh: Collection[str] = ()
+    model: ShardedModel,
+    snapshot: Snapshot,
+    source: str,
+    afresh: Collection[str] = (),
+    finetune: FinetuneSettings | None = None,
 ) -> tuple[Tensors, bool]:
     """The set that the config asks for, by path, and whether it is the source's own, unchanged.
 
-    The parts in `afresh` are left out, which counts as no change.
+    The parts in `afresh` are left out, which counts as no change. `finetune` replaces the config's.
     """
-    settings = model.settings
+    settings, finetune = model.settings, finetune or model.settings.finetune
     if settings.init_weights == "ema" and not snapshot.ema:
         raise UsageError(f"'{source}' has no moving average. Set 'init_weights' to raw.")
     is_raw = settings.init_weights == "raw" and bool(snapshot.weights)
     tensors = snapshot.weights if is_raw else snapshot.ema
     mapping, tensors, unpaired = pair_parts(model, tensors, afresh)
-    weights, changes = fit(mapping, tensors, settings.finetune, source)
+    weights, changes = fit(mapping, tensors, finetune, source)
     weights = model.task.checkpoint_layout.adopt(weights, source)
     changes += unpaired
 
@@ -105,7 +110,7 @@ def take_weights(
     for change in changes:
         log.info(change)
     classes = list(model.task.describe().get("classes", snapshot.classes))
-    if snapshot.classes and classes != list(snapshot.classes) and not settings.finetune.new_head:
+    if snapshot.classes and classes != list(snapshot.classes) and not finetune.new_head:
         remedy = "For a fresh head, pass --config.finetune.new_head."
         if sorted(classes) == sorted(snapshot.classes):
             raise UsageError(
