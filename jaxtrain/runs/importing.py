@@ -24,7 +24,7 @@ from jaxtrain.runs.import_position import first_rows, place_step
 from jaxtrain.runs.initial import find_model, pair_parts, read_source, report_frozen, take_weights
 from jaxtrain.runs.lock import locked
 from jaxtrain.runs.saving import Saver
-from jaxtrain.settings import Settings
+from jaxtrain.settings import FinetuneSettings, Settings
 from jaxtrain.training import runtime
 from jaxtrain.training.capabilities import FileConventions
 from jaxtrain.training.outputs import Record
@@ -76,7 +76,7 @@ def import_run(
         snapshot = find_model(model, snapshot, source)
         if afresh:
             snapshot = replace(snapshot, optimizers=snapshot.optimizers[:1])
-        state = _convert(program, snapshot, source, weights_only, afresh)
+        state = _convert(program, snapshot, source, length, weights_only, afresh)
         if step := int(state.step):
             step = place_step(program, snapshot, step, length) if length else step
             state = state._replace(step=place(np.array(step, np.int32), state.step.sharding))
@@ -165,15 +165,25 @@ def _open_training_data(task: Task) -> Examples | None:
 
 
 def _convert(
-    program: Program, snapshot: Snapshot, source: str, weights_only: bool, afresh: Sequence[str]
+    program: Program,
+    snapshot: Snapshot,
+    source: str,
+    length: RunLength | None,
+    weights_only: bool,
+    afresh: Sequence[str],
 ) -> TrainState:
     """The source's optimizer state and step belong to its raw weights, as they were."""
-    weights, is_unchanged = take_weights(program.model, snapshot, source, afresh)
+    settings = program.settings
+    finetune = settings.finetune
+    if snapshot.optimizers and not weights_only and settings.init_from not in (None, source):
+        finetune = FinetuneSettings()  # its run has made those changes to 'init_from' already
+    weights, is_unchanged = take_weights(program.model, snapshot, source, afresh, finetune)
     report_frozen(program)
     arrays: Tensors = {}
     if is_unchanged and not weights_only:
-        arrays = _average(program, snapshot, source, afresh) | _loss_scales(program, snapshot)
-        arrays |= _optimizers(program, snapshot, source, afresh)
+        arrays = _average(program, snapshot, source, afresh, finetune)
+        arrays |= _loss_scales(program, snapshot)
+        arrays |= _optimizers(program, snapshot, source, length, afresh)
         # Schedule-free weights drift to their base sequence, which may have run away before them.
         bases = tuple(f"optimizers/{group.name}/z/" for group in program.groups[1:])
         ahead = {n.rpartition("/")[2]: a for n, a in arrays.items() if n.startswith(bases)}
@@ -189,7 +199,13 @@ def _convert(
     return jax.tree.unflatten(jax.tree.structure(state), list(named.values()))
 
 
-def _average(program: Program, snapshot: Snapshot, source: str, afresh: Sequence[str]) -> Tensors:
+def _average(
+    program: Program,
+    snapshot: Snapshot,
+    source: str,
+    afresh: Sequence[str],
+    finetune: FinetuneSettings,
+) -> Tensors:
     if not snapshot.ema:
         return {}
     if not program.settings.ema_decay:
@@ -200,7 +216,7 @@ def _average(program: Program, snapshot: Snapshot, source: str, afresh: Sequence
     buffers = [tensor for tensor in mapping if not tensor.is_parameter]
     live = complete(mapping, snapshot.weights)
     tensors = {t.name: live[t.name] for t in buffers} | complete(mapping, ema)
-    average, _ = fit(mapping, tensors, program.settings.finetune, source)
+    average, _ = fit(mapping, tensors, finetune, source)
     kept = program.abstract_state.statistics.get("ema", {})
     if lost := [
         t.name
@@ -224,7 +240,11 @@ def _loss_scales(program: Program, snapshot: Snapshot) -> Tensors:
 
 
 def _optimizers(
-    program: Program, snapshot: Snapshot, source: str, afresh: Sequence[str]
+    program: Program,
+    snapshot: Snapshot,
+    source: str,
+    length: RunLength | None,
+    afresh: Sequence[str],
 ) -> Tensors:
     """Their state and the step, named as in a checkpoint."""
     if not snapshot.optimizers:
@@ -249,8 +269,20 @@ def _optimizers(
             raise UsageError(f"Cannot continue the run of '{source}'. {error}") from None
         counts.append(int(own.get(optimizer.torch_slots.get("step", ""), 0)))
         arrays |= {f"optimizers/{group.name}/{name}": array for name, array in own.items()}
+    if snapshot.step is None and not any("step" in o.torch_slots for o in portable):
+        counts.append(_updates_in(snapshot.epochs or 0, length))
     # An optimizer does not count the updates that a loss scaler skipped.
     return arrays | {"step": np.array(max(*counts, snapshot.step or 0))}
+
+
+def _updates_in(epochs: int, length: RunLength | None) -> int:
+    """For SGD, which keeps no count of them."""
+    if epochs and length is None:
+        log.warning(
+            "The file counts epochs but not updates, so without the training data the run starts "
+            "at step 0. To go on where it stopped, import it again with the data."
+        )
+    return epochs * length.steps_per_epoch if length else 0
 
 
 def _measure(
