@@ -17,8 +17,10 @@ from jaxtrain.config.tasks import create_task
 from jaxtrain.ensembles.callbacks import users_callbacks
 from jaxtrain.ensembles.experiment import Experiment
 from jaxtrain.errors import UsageError, reporting_a_full_disk
+from jaxtrain.models import torch_modules
 from jaxtrain.runs.evaluate_only import evaluate_only
 from jaxtrain.runs.importing import import_if_new
+from jaxtrain.runs.stored_models import models_to_train
 from jaxtrain.settings import with_global_batch
 from jaxtrain.training import memory
 from jaxtrain.training.callbacks import Callback
@@ -28,6 +30,7 @@ def train(
     config: ConfigDict | Mapping[str, Any],
     workdir: str | Path | None = None,
     *,
+    model: Any = None,
     callbacks: Sequence[Callback] = (),
     overwrite: bool = False,
     allow_changes: bool = False,
@@ -43,6 +46,8 @@ def train(
     Args:
         config: From a recipe, `load_config` or `default_config`. Missing keys take defaults.
         workdir: The run's folder. By default `OUT_DIR/NAME-HASH`.
+        model: A `torch.nn.Module` to train in place of the config's model, from the weights that
+            it has. It is left as it is.
         callbacks: Your own code, which runs after those that the config names.
         overwrite: Delete the run in `workdir` and start anew.
         allow_changes: Continue that run although settings that affect results differ.
@@ -62,12 +67,19 @@ def train(
     driver.skip_idle_plugin()
     job.join(launch.detect(os.environ))
     use = {"overwrite": overwrite, "allow_changes": allow_changes}
-    return train_in_job(config, workdir, dry_run, callbacks, target=target, hlo=hlo, **use)
+    values, given = config.to_dict() if isinstance(config, ConfigDict) else dict(config), {}
+    if model is not None:
+        name, architecture = torch_modules.from_module(model)
+        given = {name: architecture}
+        own = values.get("model", {}).items()
+        values["model"] = {"name": name} | {k: v for k, v in own if k in torch_modules.OF_THE_INPUT}
+    with models_to_train(None if overwrite else workdir, given):
+        return train_in_job(values, workdir, dry_run, callbacks, target=target, hlo=hlo, **use)
 
 
 @reporting_a_full_disk()
 def train_in_job(
-    config: ConfigDict | Mapping[str, Any],
+    values: Mapping[str, Any],
     workdir: str | Path | None,
     dry_run: bool,
     callbacks: Sequence[Callback] = (),
@@ -81,7 +93,6 @@ def train_in_job(
         console.show_only_problems()
     if (target or hlo) and not dry_run:
         raise UsageError("--target and --hlo belong to a dry run. Add --dry_run.")
-    values = config.to_dict() if isinstance(config, ConfigDict) else config
     gpus, file = _find_target(target) if target else None, _find_hlo(hlo) if hlo else None
     watch = FailureWatch()
     # A requeued job drops --overwrite, so no stop may come before the old run is deleted.

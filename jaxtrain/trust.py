@@ -3,7 +3,7 @@
 import hashlib
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -31,9 +31,16 @@ def remember(config: Mapping[str, Any]) -> None:
             mark.touch()
 
 
-def check(config: Mapping[str, Any], origin: str | Path, *, trust_code: bool) -> None:
-    """Call it before a stored config is parsed, which imports what it names."""
-    if not trust_code and (names := named_code(config)) and not _mark(config).exists():
+def check(
+    config: Mapping[str, Any], origin: str | Path, *, trust_code: bool, unused: Collection[str] = ()
+) -> None:
+    """Call it before a stored config is parsed, which imports what it names.
+
+    Args:
+        unused: The groups of models for which stored graphs stand in.
+    """
+    names = named_code({key: value for key, value in config.items() if key not in unused})
+    if not trust_code and names and not _mark(config).exists():
         raise UsageError(
             f"'{origin}' names code that would be run: {abridge(map(repr, names))}. There is no "
             "record that you made this run on this machine. If you trust its author, add "

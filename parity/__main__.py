@@ -2,6 +2,7 @@
 
 python -m parity                            a small model of each kind, against live PyTorch
 python -m parity resnet18 --updates=5       any model, with --config.model.KEY=VALUE for options
+python -m parity timm/convnext_tiny         a converted module, or spandrel/ARCHITECTURE
 python -m parity hf://facebook/dinov2-small a hub model, against the library that published it
 python -m parity recorded PATH ...          what the originals computed; needs no torch
 """

@@ -14,11 +14,13 @@ from jaxtrain.errors import UsageError
 from jaxtrain.interop.fitting import count_outputs
 from jaxtrain.models.hub import is_hub_name
 from jaxtrain.models.registry import find_architecture, list_models
+from jaxtrain.models.torch_modules import Builder
 from jaxtrain.plugins import import_plugin, is_plugin
 from jaxtrain.systems.dnw.models.options import ImageOptions
 from jaxtrain.systems.neosr.models import ARCHITECTURES as SUPERRES
 from jaxtrain.training.sharded_model import outline
 from parity import classifiers, dnw, superres
+from parity.converted import check_converted
 from parity.pretrained import check_pretrained
 from parity.report import Report
 from parity.subject import check_subject
@@ -71,6 +73,8 @@ def _comparison(
 
 def _prepare(model: dict[str, Any], arguments: argparse.Namespace) -> Callable[[], Report]:
     factory = import_plugin(arguments.reference) if arguments.reference else None
+    if not factory and isinstance(find_architecture(model["name"]).build, Builder):
+        return partial(check_converted, model, arguments.checkpoint)
     if model["name"] in SUPERRES:
         network = superres.Network(model, factory, batch_size=arguments.batch_size)
         return partial(network.check, arguments.checkpoint)

@@ -36,7 +36,7 @@ MODULES = {
     ".".join(path.relative_to(ROOT / "jaxtrain").with_suffix("").parts): path
     for path in sorted((ROOT / "jaxtrain").rglob("*.py"))
 }
-CONVERTING = [f"interop.graphs.{name}" for name in ("conversion", "module", "proof", "tracing")]
+CONVERTING = [f"interop.graphs.{name}" for name in ("module", "proof", "source", "tracing")]
 
 
 def entry(module):

@@ -37,7 +37,7 @@ def _match(pattern: str) -> list[str]:
     from jaxtrain import list_models
     from jaxtrain.plugins import is_plugin
 
-    if is_plugin(pattern):
+    if is_plugin(pattern) or "/" in pattern:
         return [pattern]
     names = list_models()
     whole = [name for name in names if fnmatchcase(name, pattern)]
@@ -57,11 +57,11 @@ def _measure(name: str) -> dict[str, Any]:
 
     architecture = find_architecture(name)
     options = dict(architecture.parse({}))
-    size = architecture.usual_size or options.get("img_size", 224)
+    size = architecture.usual_size or options.get("img_size") or 224
     model = nnx.eval_shape(lambda: create_model(name))
     model.eval()
     graph, state = nnx.split(model)
-    channels = getattr(model, "in_chans", options.get("in_chans", 3))
+    channels = getattr(model, "in_chans", options.get("in_chans") or 3)
     shape = getattr(model, "input_shape", (size, size, channels))
     image = jax.ShapeDtypeStruct((1, *shape), "float32")
     traced = jax.make_jaxpr(lambda state, image: nnx.merge(graph, state)(image))(state, image)

@@ -12,7 +12,7 @@ examples:
 import argparse
 import json
 import os
-from contextlib import nullcontext
+from contextlib import ExitStack
 
 from jaxtrain.backends.cuda import driver
 from jaxtrain.cluster import preemption
@@ -79,13 +79,16 @@ def run(arguments: argparse.Namespace) -> None:
     from jaxtrain.api import train_in_job
     from jaxtrain.backends.cpu import heap
     from jaxtrain.cluster import job
+    from jaxtrain.runs.stored_models import models_to_train
 
-    config = load_config(arguments.config, arguments.overrides, trust_code=arguments.trust_code)
-    is_tuned = arguments.owns_process and config.get("cpu_tuning", True)
-    with heap.keeping_freed_memory() if is_tuned else nullcontext():
+    with ExitStack() as stack:
+        stack.enter_context(models_to_train(None if arguments.overwrite else arguments.workdir))
+        config = load_config(arguments.config, arguments.overrides, trust_code=arguments.trust_code)
+        if arguments.owns_process and config.get("cpu_tuning", True):
+            stack.enter_context(heap.keeping_freed_memory())
         job.join(launch)
         summary = train_in_job(
-            config,
+            config.to_dict(),
             arguments.workdir,
             arguments.dry_run,
             target=arguments.target,

@@ -54,7 +54,7 @@ def load_config(
     if ":" in Path(recipe).name and not Path(recipe).is_file():
         file, _, variant = recipe.rpartition(":")
     path = _locate(Path(file).expanduser())
-    overrides, given = dict(overrides or {}), None
+    overrides, given, is_stored = dict(overrides or {}), None, False
     if path.suffix.lower() not in SUFFIXES:
         values = _run_recipe(path, variant)
     elif variant:
@@ -70,7 +70,9 @@ def load_config(
             data["source"] = prefer_folder(data["source"])
         values = merge(default_config(given["task"]).to_dict(), given)
     values["name"] = values.get("name") or path.stem
-    return to_config(apply_overrides(follow_pretrained(values, overrides, given), overrides))
+    if not is_stored or "init_from" in overrides:  # a run has what the hub said, and needs no hub
+        values = follow_pretrained(values, overrides, given)
+    return to_config(apply_overrides(values, overrides))
 
 
 def _belongs_to_a_run(path: Path) -> bool:

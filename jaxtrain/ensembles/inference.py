@@ -61,7 +61,7 @@ def open_ensemble(
     config = folder.stored_config() or {}
     kind, count = aggregation.members_of(config)
     if kind == "bag":
-        trust.check(config, path, trust_code=trust_code)
+        trust.check(config, path, trust_code=trust_code, unused=["model"])  # `open_run` checks it
     task = find_task(config["task"]) if kind == "bag" else None
     if not (task and issubclass(task, Predicts) and task.reads_images):
         return open_run(path, step, overrides, trust_code=trust_code), []

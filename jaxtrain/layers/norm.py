@@ -42,14 +42,20 @@ class LayerNorm(nnx.LayerNorm):
         """
         assert self.scale is not None
         assert self.bias is not None
-        arguments = (x, update), self.scale[...], self.bias[...]
-        dtype = jnp.dtype(dtype or jnp.result_type(x, self.scale[...], jnp.float32))
-        fits = x.ndim > 1 and x.shape[-1] <= pallas.WIDEST
-        choices = {"norm": pallas.add_and_norm} if fits else {}
-        options: dict[str, Any] = {"eps": self.epsilon, "dtype": dtype}
-        if fused := kernels.select(choices, plain_norm, arguments, optional=0, **options):
-            return on_each_device(fused, *arguments)
-        return plain_norm(*arguments, **options)
+        return add_and_norm(x, update, self.scale[...], self.bias[...], self.epsilon, dtype)
+
+
+def add_and_norm(
+    x: Array, update: Array | None, scale: Array, bias: Array, eps: float, dtype: DTypeLike | None
+) -> tuple[Array, Array]:
+    arguments = (x, update), scale, bias
+    dtype = jnp.dtype(dtype or jnp.result_type(x, scale, jnp.float32))
+    fits = x.ndim > 1 and x.shape[-1] <= pallas.WIDEST
+    choices = {"norm": pallas.add_and_norm} if fits else {}
+    options: dict[str, Any] = {"eps": eps, "dtype": dtype}
+    if fused := kernels.select(choices, plain_norm, arguments, optional=0, **options):
+        return on_each_device(fused, *arguments)
+    return plain_norm(*arguments, **options)
 
 
 def plain_norm(

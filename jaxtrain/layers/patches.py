@@ -28,12 +28,15 @@ class PatchProjection(nnx.Module):
         return autocast(_project, images, self.kernel[...], self.bias[...], dtype=self.dtype)
 
 
+def project_patches(x: Array, kernel: Float[Array, "p q channels dim"]) -> Array:
+    p, q, _, dim = kernel.shape
+    x = x[:, : x.shape[1] // p * p, : x.shape[2] // q * q]  # a convolution drops the remainder too
+    x = rearrange(x, "b (h p) (w q) c -> b h w (p q c)", p=p, q=q)
+    return jnp.dot(x, kernel.reshape(-1, dim))
+
+
 def _project(x: Array, kernel: Array, bias: Array) -> Array:
-    patch, *_, dim = kernel.shape
-    rows, cols = x.shape[1] // patch, x.shape[2] // patch
-    x = x[:, : rows * patch, : cols * patch]  # a convolution drops the remainder too
-    x = rearrange(x, "b (h p) (w q) c -> b h w (p q c)", p=patch, q=patch)
-    return jnp.dot(x, kernel.reshape(-1, dim)) + like(x, bias)
+    return project_patches(x, kernel) + like(x, bias)
 
 
 class PatchEmbed(nnx.Module):

@@ -1,7 +1,10 @@
 """Models by name."""
 
 import inspect
-from functools import partial
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cache, partial
 from typing import Any
 
 import pydantic
@@ -9,11 +12,13 @@ from flax import nnx
 
 from jaxtrain.errors import UsageError, suggest
 from jaxtrain.layers.keys import with_quick_keys
-from jaxtrain.models import torch_modules
+from jaxtrain.models import spandrel_models, timm_models, torch_modules
 from jaxtrain.models.architecture import Architecture
 from jaxtrain.plugins import import_plugin, is_plugin
 from jaxtrain.schema import Options
 from jaxtrain.systems import provided
+
+_resolver: ContextVar[Callable[[str], Architecture]] = ContextVar("resolver")
 
 
 def list_models() -> list[str]:
@@ -21,11 +26,31 @@ def list_models() -> list[str]:
     return sorted(name for models in provided("models") for name in models)
 
 
+@contextmanager
+def resolving(resolve: Callable[[str], Architecture]) -> Iterator[None]:
+    """In here, `resolve` says what a name stands for. It is asked once for each name."""
+    token = _resolver.set(cache(resolve))
+    try:
+        yield
+    finally:
+        _resolver.reset(token)
+
+
 def find_architecture(name: str) -> Architecture:
+    return _resolver.get(look_up)(name)
+
+
+def look_up(name: str) -> Architecture:
+    """In the code that is installed."""
     if is_plugin(name):
         return _from_signature(name)
-    if name.startswith(torch_modules.TIMM):
-        return torch_modules.from_timm(name)
+    for library in (timm_models, spandrel_models):
+        if name.startswith(library.PREFIX):
+            return library.find(name)
+    if name.startswith(torch_modules.GIVEN):
+        raise UsageError(
+            f"'{name}' is a module that was passed to jaxtrain.train. Pass it as `model` again."
+        )
     for models in provided("models"):
         if name in models:
             return models[name]
@@ -38,12 +63,19 @@ def create_model(name: str, *, rngs: nnx.Rngs | None = None, **options: Any) -> 
     """A freshly initialised model.
 
     Args:
-        name: One of `list_models()`, `timm/NAME`, or `module:factory` for a model of your own.
+        name: One of `list_models()`, `timm/NAME`, `spandrel/ARCHITECTURE`, or `module:factory`
+            for a model of your own.
         rngs: The source of the initial weights and of dropout. Seed 0 by default.
         **options: The options of the model's family. They override what the name implies.
     """
-    architecture = find_architecture(name)
-    rngs = nnx.Rngs(0) if rngs is None else rngs
+    return build_model(
+        name, find_architecture(name), nnx.Rngs(0) if rngs is None else rngs, options
+    )
+
+
+def build_model(
+    name: str, architecture: Architecture, rngs: nnx.Rngs, options: Mapping[str, Any]
+) -> nnx.Module:
     build = architecture.build if is_plugin(name) else partial(with_quick_keys, architecture.build)
     return build(architecture.parse(options), rngs=rngs)
 
@@ -51,14 +83,12 @@ def create_model(name: str, *, rngs: nnx.Rngs | None = None, **options: Any) -> 
 def _from_signature(name: str) -> Architecture:
     """A user's class or function, whose options are its arguments other than `rngs`."""
     factory = import_plugin(name)
+    if torch_modules.gives_torch(factory):
+        return torch_modules.from_factory(name, factory)
     # nnx's metaclass hides the signature of a module's constructor.
     function = factory.__init__ if isinstance(factory, type) else factory  # type: ignore[misc]
     parameters = inspect.signature(function).parameters.values() if callable(function) else ()
-    takes_rngs = any(p.name == "rngs" for p in parameters)
-    is_open = any(p.kind is p.VAR_KEYWORD for p in parameters)
-    is_torch = not takes_rngs and torch_modules.may_give_torch(factory)
-    is_torch &= isinstance(factory, type) or not is_open  # such a function has always got `rngs`
-    if not (takes_rngs or is_open or is_torch):
+    if not any(p.name == "rngs" or p.kind is p.VAR_KEYWORD for p in parameters):
         raise UsageError(
             f"The model '{name}' cannot be called with rngs=. Name an nnx.Module class, or a "
             "function that builds one, which takes its options and `rngs` as keywords. A "
@@ -77,5 +107,4 @@ def _from_signature(name: str) -> Architecture:
             )
         return model
 
-    options = pydantic.create_model("PluginOptions", __base__=Options, **fields)
-    return Architecture(partial(torch_modules.build, name, factory) if is_torch else build, options)
+    return Architecture(build, pydantic.create_model("PluginOptions", __base__=Options, **fields))

@@ -5,7 +5,8 @@ from typing import Any, ClassVar
 import pydantic
 from flax import nnx
 
-from jaxtrain.models.registry import create_model, find_architecture
+from jaxtrain.models.architecture import Architecture
+from jaxtrain.models.registry import build_model, find_architecture
 from jaxtrain.schema import Options
 
 
@@ -16,7 +17,10 @@ class ModelSettings(Options):
     """The key of these settings, for messages."""
 
     name: str
-    """One of `jaxtrain.list_models()`, `timm/NAME` or `module:factory`. Other keys are options."""
+    """One of `jaxtrain.list_models()`, `timm/NAME`, `spandrel/ARCHITECTURE` or `module:attribute`.
+    Other keys are the model's options."""
+
+    _architecture: Architecture
 
     @pydantic.model_validator(mode="before")
     @classmethod
@@ -28,16 +32,25 @@ class ModelSettings(Options):
         parsed = architecture.parse(given, prefix=f"{cls.group}.")
         return {"name": values["name"]} | {key: getattr(parsed, key) for key in given}
 
+    def model_post_init(self, _: Any) -> None:
+        if self.name:
+            self._architecture = find_architecture(self.name)
+
+    @property
+    def architecture(self) -> Architecture:
+        """What the name stood for when the config was read. A stored run may have brought it."""
+        return self._architecture
+
     @property
     def given(self) -> dict[str, Any]:
         return self.model_extra or {}
 
     def resolved(self) -> dict[str, Any]:
         """Every option of the model, whether given, implied by the name or left at its default."""
-        return dict(find_architecture(self.name).parse(self.given))
+        return dict(self.architecture.parse(self.given))
 
     def create(self, rngs: nnx.Rngs, **suggested: Any) -> nnx.Module:
         """The model. `suggested` options apply where it has them and the config is silent."""
         known = self.resolved()
         options = {key: value for key, value in suggested.items() if key in known} | self.given
-        return create_model(self.name, rngs=rngs, **options)
+        return build_model(self.name, self.architecture, rngs, options)

@@ -1,101 +1,165 @@
-"""Models that PyTorch builds: `timm/NAME`, or a `torch.nn.Module` named as `module:attribute`."""
+"""Architectures whose models PyTorch builds, and which train as converted graphs."""
 
+import hashlib
 import importlib
+import inspect
+import json
+import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
-import jax.numpy as jnp
 import pydantic
 from flax import nnx
 
-from jaxtrain.errors import UsageError, headline, suggest
-from jaxtrain.interop.graphs.module import TorchModule
+from jaxtrain.errors import UsageError, headline
+from jaxtrain.interop.graphs.conversion import Conversion, Origin
+from jaxtrain.interop.graphs.module import TorchModule, to_torch
 from jaxtrain.models.architecture import Architecture
-from jaxtrain.schema import Count, Options, Size
+from jaxtrain.schema import Options
 
-TIMM = "timm/"
-# A stored run may name any options, and these would read files or reach the network.
-_NOT_FOR_TIMM = ("pretrained", "checkpoint_path", "cache_dir")
+if TYPE_CHECKING:
+    from jaxtrain.interop.graphs.source import Source
 
-_conversions: dict[tuple[str, str], Any] = {}  # a run builds its model several times
+GIVEN = "torch/"
+"""The start of the name of a module that was passed to `jaxtrain.train`."""
+
+OF_THE_INPUT = ("img_size", "in_chans")  # a config may state them, whatever the module takes
 
 
-class _TimmOptions(Options):
+class OpenOptions(Options):
     model_config = pydantic.ConfigDict(extra="allow")
 
-    img_size: Size = 224
-    in_chans: Size = 3
-    num_classes: Count = 1000
 
-    @pydantic.model_validator(mode="after")
-    def _check(self) -> "_TimmOptions":
-        if taken := [key for key in self.model_extra or () if key.startswith(_NOT_FOR_TIMM)]:
-            raise ValueError(f"'{taken[0]}' is no option here. Name the weights in 'init_from'.")
-        return self
+@dataclass(eq=False)
+class Builder:
+    """An `Architecture.build`. It converts once for each set of options."""
 
+    name: str
+    factory: Callable[..., Any]
+    preset: Mapping[str, Any] = field(default_factory=dict)
+    conversions: list[Conversion] = field(default_factory=list)
 
-def from_timm(name: str) -> Architecture:
-    try:
-        timm = importlib.import_module("timm")
-    except ImportError:
-        raise UsageError(f"'{name}' needs timm. Install jaxtrain's `torch` extra.") from None
-    own = name.removeprefix(TIMM)
-    if own not in (known := timm.list_models()):
-        hint = f"For its weights, set 'init_from' to hf://{name}." if "." in own else ""
-        close = suggest(own, known)
-        raise UsageError(
-            f"timm has no model '{own}'. "
-            + (hint or (close if close.startswith("Did") else "See timm.list_models()."))
-        )
+    def architecture(self, options: type[Options]) -> Architecture:
+        return Architecture(self, options, self.preset)
 
-    def create(img_size: int, **options: Any) -> Any:
-        try:
-            return timm.create_model(own, img_size=img_size, **options)
-        except TypeError as error:
-            if "img_size" not in str(error):
-                raise
-            return timm.create_model(own, **options)  # it takes any size
+    def __call__(self, options: Options, rngs: nnx.Rngs) -> nnx.Module:
+        conversion = self._conversion(options)
 
-    published = timm.models.get_pretrained_cfg(own)
-    preset = {"img_size": published.input_size[-1]} if published else {}
-    return Architecture(partial(build, name, create), _TimmOptions, preset)
+        def draw(seed: Any) -> dict[str, Any]:
+            tensors = conversion.create(int(seed)).state_dict()
+            return {name: tensors[name].astype(shapes[name].dtype) for name in shapes}
 
-
-def may_give_torch(factory: Any) -> bool:
-    """A module's class, or any function of a program that has imported torch."""
-    torch = sys.modules.get("torch")
-    if not (torch and callable(factory)):
-        return False
-    return not isinstance(factory, type) or issubclass(factory, torch.nn.Module)
-
-
-def build(name: str, factory: Callable[..., Any], options: Options, rngs: nnx.Rngs) -> nnx.Module:
-    from jaxtrain.interop.graphs.conversion import Conversion, TorchModel, seeded, state_of
-
-    def create(seed: int) -> TorchModel:
-        try:
-            with seeded(seed):
-                module = factory(**dict(options))
-        except (TypeError, ValueError, AssertionError, KeyError) as error:
-            raise UsageError(
-                f"Cannot build '{name}' with the options {dict(options)} ({headline(error)})."
-            ) from error
-        if not isinstance(module, TorchModel):
-            raise UsageError(
-                f"The model '{name}' gave a {type(module).__name__}. It must give a "
-                "torch.nn.Module, or take `rngs` and give an nnx.Module."
+        shapes = {
+            entry.name: jax.ShapeDtypeStruct(
+                entry.shape, jax.dtypes.canonicalize_dtype(entry.dtype)
             )
-        return module
+            for entry in conversion.entries
+        }
+        seed = jax.random.bits(rngs.params())
+        # The trainer draws outside its trace and replaces these, so that the callback drops out.
+        is_traced = isinstance(seed, jax.core.Tracer)
+        tensors = jax.pure_callback(draw, shapes, seed) if is_traced else draw(seed)
+        return TorchModule(conversion, tensors, rngs)
 
-    if (key := (name, repr(options))) not in _conversions:
-        _conversions[key] = Conversion(create(0)), lambda seed: state_of(create(seed))
-    conversion, fresh = _conversions[key]
-    seed = jax.random.bits(rngs.params())
-    if isinstance(seed, jax.core.Tracer):  # the trainer calls `fresh` itself, outside its trace
-        tensors = {name: jnp.zeros_like(array) for name, array in conversion.state_dict().items()}
-    else:
-        tensors = fresh(int(seed))
-    return TorchModule(conversion, tensors, rngs, fresh)
+    def source(self, options: Mapping[str, Any], seed: int) -> "Source":
+        def create() -> Any:
+            try:
+                return self.factory(**options)
+            except UsageError:
+                raise
+            except (TypeError, ValueError, AssertionError, LookupError, RuntimeError) as error:
+                raise UsageError(
+                    f"Cannot build '{self.name}' with the options {options} ({headline(error)})."
+                ) from error
+
+        require("torch", self.name)
+        from jaxtrain.interop.graphs.source import Source
+
+        return Source.seeded(create, seed, self.name)
+
+    def _conversion(self, options: Options) -> Conversion:
+        chosen = {key: value for key, value in options if key in options.model_fields_set}
+        key = _as_json(chosen)
+        if known := next((c for c in self.conversions if c.origin.options == key), None):
+            return known
+        defaults = {name: own.default for name, own in type(options).model_fields.items()}
+        origin = Origin(self.name, key, _as_json(defaults), _as_json(self.preset))
+        self.conversions.append(Conversion(partial(self.source, chosen), origin))
+        return self.conversions[-1]
+
+
+def require(package: str, name: str) -> Any:
+    try:
+        return importlib.import_module(package)
+    except ImportError:
+        raise UsageError(f"'{name}' needs {package}. Install jaxtrain's `torch` extra.") from None
+
+
+def gives_torch(factory: Any) -> bool:
+    """Whether a user's object is a torch module, or builds one. Flax's take `rngs`."""
+    if not ((torch := sys.modules.get("torch")) and callable(factory)):
+        return False
+    if isinstance(factory, torch.nn.Module | type):
+        return issubclass(factory if isinstance(factory, type) else type(factory), torch.nn.Module)
+    parameters = inspect.signature(factory).parameters
+    if not any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
+        return "rngs" not in parameters
+    # It would accept `rngs`, so the libraries that its file uses decide.
+    used = getattr(inspect.unwrap(factory), "__globals__", {}).values()
+    homes = {getattr(inspect.getmodule(value), "__name__", "").partition(".")[0] for value in used}
+    return "rngs" not in parameters and "flax" not in homes and bool(homes & {"torch", "timm"})
+
+
+def from_factory(name: str, factory: Any, preset: Mapping[str, Any] | None = None) -> Architecture:
+    """Its options are the arguments of a class or a function. A ready module has none."""
+    is_ready = isinstance(factory, sys.modules["torch"].nn.Module)
+    create = (lambda: factory) if is_ready else factory
+    parameters = inspect.signature(create).parameters.values()
+    defaults = {
+        p.name: None if p.default is p.empty else p.default  # Python will name a missing one
+        for p in parameters
+        if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
+    }
+    is_open = any(p.kind is p.VAR_KEYWORD for p in parameters)
+    ours = [key for key in OF_THE_INPUT if key not in defaults]
+
+    def call(**options: Any) -> Any:
+        return create(**{key: value for key, value in options.items() if key not in ours})
+
+    schema = _schema(dict.fromkeys(ours) | defaults, is_open)
+    return Builder(name, call, preset or {}).architecture(schema)
+
+
+def from_module(module: Any) -> tuple[str, Architecture]:
+    """A name that tells modules with other layers apart, and the architecture."""
+    module = to_torch(module) if isinstance(module, TorchModule) else module
+    torch = sys.modules.get("torch")
+    if not (torch and isinstance(module, torch.nn.Module)):
+        raise UsageError(
+            f"`model` is a {type(module).__name__}, and must be a torch.nn.Module. Name any other "
+            "model in the config, as 'model.name'."
+        )
+    layers = re.sub(r"0x\w+", "", repr(module)), [tuple(p.shape) for p in module.parameters()]
+    name = f"{GIVEN}{type(module).__name__}-{hashlib.sha256(str(layers).encode()).hexdigest()[:8]}"
+    return name, from_factory(name, module)
+
+
+def from_stored(conversions: Sequence[Conversion], factory: Callable[..., Any]) -> Architecture:
+    """One name's conversions, out of a checkpoint. `factory` serves any other options."""
+    origin = conversions[0].origin
+    builder = Builder(origin.name, factory, origin.preset, list(conversions))
+    return builder.architecture(_schema(origin.defaults, is_open=True))
+
+
+def _schema(defaults: Mapping[str, Any], is_open: bool) -> type[Options]:
+    fields: dict[str, Any] = {key: (Any, value) for key, value in defaults.items()}
+    base = OpenOptions if is_open else Options
+    return pydantic.create_model("ModuleOptions", __base__=base, **fields)
+
+
+def _as_json(values: Mapping[str, Any]) -> dict[str, Any]:
+    return json.loads(json.dumps(dict(values), default=repr))

@@ -3,6 +3,7 @@
     STEP/checkpoint.json   the format version, and the fields of `Record`
     STEP/state/            an Orbax checkpoint of one flat dict of arrays
     STEP/data.npz          the `DataRecord`, once the run has trained. Format 1 had none
+    STEP/graphs.npz        the graphs of any converted PyTorch modules. Format 1 had none
     STEP/unvalidated       an empty file, only where a stop cut this step's validation short
     STEP/checksums.json    the CRC-32 of each other file
 
@@ -34,7 +35,7 @@ from jaxtrain.training.task import Arrays
 
 FORMAT_VERSION = 2
 RECORD, CHECKSUMS, STATE = "checkpoint.json", "checksums.json", "state"
-DATA, UNVALIDATED = "data.npz", "unvalidated"
+DATA, GRAPHS, UNVALIDATED = "data.npz", "graphs.npz", "unvalidated"
 
 
 class DamagedCheckpointError(UsageError):

@@ -91,7 +91,7 @@ def import_run(
             folder.clear()
         # A validation that is due at this step lets the imported weights compete for the best.
         is_unfinished = step > 0 and not (length and step >= length.steps)
-        store_run(folder, task, state, last, per_epoch, best, unvalidated=is_unfinished)
+        store_run(folder, model, state, last, per_epoch, best, unvalidated=is_unfinished)
         open_log()
         log.info(f"Imported step {step} into '{folder.path}'.")
         if length and step >= length.steps:
@@ -119,7 +119,7 @@ def import_if_new(settings: Settings, workdir: str | Path | None, *, overwrite: 
 
 def store_run(
     folder: RunFolder,
-    task: Task,
+    model: ShardedModel,
     state: TrainState,
     last: dict[str, Any],
     steps_per_epoch: int | None = None,
@@ -128,9 +128,9 @@ def store_run(
     unvalidated: bool = False,
 ) -> None:
     """Start a run folder with one checkpoint. `last` is its validation row, if it has one."""
-    settings = task.settings
+    task, settings, conversions = model.task, model.settings, model.conversions.values()
     folder.begin(settings)
-    with closing(Saver(folder, settings.keep_checkpoints)) as saver:
+    with closing(Saver(folder, settings.keep_checkpoints, conversions=conversions)) as saver:
         record = Record(int(state.step), steps_per_epoch, settings.to_json(), task.describe(), last)
         saver.save(state, replace(record, best=best or {}), unvalidated=unvalidated)
 

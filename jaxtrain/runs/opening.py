@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -15,16 +15,21 @@ from jaxtrain.config.tasks import create_task, find_task
 from jaxtrain.data.examples import Examples
 from jaxtrain.data.fingerprints import Fingerprints, identify
 from jaxtrain.errors import UsageError
+from jaxtrain.models.registry import look_up, resolving
 from jaxtrain.runs.checkpoint import Checkpoint
 from jaxtrain.runs.folder import find_checkpoint
+from jaxtrain.runs.stored_models import stored_models
 from jaxtrain.training import runtime
 from jaxtrain.training.evaluation import Evaluator
+from jaxtrain.training.outputs import Record
 from jaxtrain.training.program import Program
 from jaxtrain.training.runner import LoadedModel
 from jaxtrain.training.sharded_model import ShardedModel
 from jaxtrain.training.sharding import Partitioner
 from jaxtrain.training.splits import leave_out
 from jaxtrain.training.task import Arrays, RunLength, Task
+
+_NETWORKS = "model", "discriminator"  # the groups whose names only `find_architecture` reads
 
 
 @dataclass(frozen=True)
@@ -107,8 +112,16 @@ def open_run(
 ) -> StoredRun:
     """The task and model of a checkpoint. The training data need not be present."""
     checkpoint = find_checkpoint(path, step)
-    record, overrides = checkpoint.record, overrides or {}
-    trust.check(record.config, path, trust_code=trust_code)
+    config = checkpoint.record.config
+    check_trust = partial(trust.check, config, path, trust_code=trust_code)
+    stored = stored_models(checkpoint.path, check_trust)
+    check_trust(unused=[key for key in _NETWORKS if config.get(key, {}).get("name") in stored])
+    with resolving(lambda name: stored.get(name) or look_up(name)):
+        task = _task_of(checkpoint.record, overrides or {})
+    return StoredRun(checkpoint, ShardedModel(task, Partitioner.create("data")))
+
+
+def _task_of(record: Record, overrides: Mapping[str, Any]) -> Task:
     config = migration.upgrade(record.config, find_task(record.config["task"]).Settings)
     config = apply_overrides(config, overrides)
     if config["data"].get("source") != record.config["data"].get("source"):
@@ -119,8 +132,7 @@ def open_run(
         if "model.img_size" in overrides:
             changed["size"] = config["model"]["img_size"]
         description["preprocessing"] = stored | changed
-    task = create_task(config, description)
-    return StoredRun(checkpoint, ShardedModel(task, Partitioner.create("data")))
+    return create_task(config, description)
 
 
 def _without_own_data(config: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:

@@ -10,7 +10,7 @@ FILES = "config.json", "metrics.jsonl", "summary.json", "wandb-id.txt", "train.l
 
 _ARRAYS = r"\.(npz|mat|jsonl)"
 _IN_FOLDERS = (
-    r"checkpoints/\d+\.(damaged|old)-\w+/(check(point|sums)\.json|data\.npz|unvalidated|state/.*)",
+    r"checkpoints/\d+\.(damaged|old)-\w+/(check(point|sums)\.json|(data|graphs)\.npz|unvalidated|state/.*)",
     r"figures/(curves|.+-\d{7,})\.png",
     r"tensorboard/events\.out\.tfevents\..*",
     rf"evaluations/[^/]+/((metrics|request)\.json|predictions(-\w+)?{_ARRAYS})",

@@ -88,7 +88,8 @@ def run(
         show = stack.enter_context(progress_bar("Training", plan.length.steps, record.step))
         reporter = Reporter(folder, settings, plan.length, record.step, show)
         stack.enter_context(closing(reporter))
-        saver = Saver(folder, settings.keep_checkpoints, settings.keep_initial, plan.data.record)
+        keeping = settings.keep_checkpoints, settings.keep_initial
+        saver = Saver(folder, *keeping, plan.data.record, plan.program.model.conversions.values())
         stack.enter_context(closing(saver))
         with watch.announcing(), memory.explained(settings, jax.device_count()):
             if settings.keep_initial and not latest:

@@ -6,7 +6,7 @@ still cover it, and its folders differ from those of the runs that users have st
 """
 
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
@@ -19,7 +19,9 @@ import orbax.checkpoint as ocp
 from jaxtrain.cluster import job
 from jaxtrain.errors import DivergedError, SaveError
 from jaxtrain.files import sync
-from jaxtrain.runs.checkpoint import DATA, STATE, UNVALIDATED, name_arrays, seal, storable
+from jaxtrain.interop.graphs.conversion import Conversion
+from jaxtrain.interop.graphs.storage import write_conversions
+from jaxtrain.runs.checkpoint import DATA, GRAPHS, STATE, UNVALIDATED, name_arrays, seal, storable
 from jaxtrain.runs.folder import RunFolder
 from jaxtrain.training.data_record import DataRecord
 from jaxtrain.training.outputs import Record
@@ -41,7 +43,9 @@ class Saver:
         keep: int,
         keep_initial: bool = False,
         data: DataRecord | None = None,
+        conversions: Iterable[Conversion] = (),
     ) -> None:
+        self._conversions = list(conversions)
         self._folder, self._keep, self._keep_initial, self._data = folder, keep, keep_initial, data
         self._checkpointer = ocp.AsyncCheckpointer(ocp.PyTreeCheckpointHandler())
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
@@ -91,6 +95,8 @@ class Saver:
                 (staging / UNVALIDATED).touch()
             if self._data:
                 self._data.save(staging / DATA)
+            if self._conversions:
+                write_conversions(staging / GRAPHS, self._conversions)
             seal(staging, record)
             if self._folder.checkpoint(record.step).is_unvalidated:
                 self._delete(record.step)

@@ -1,12 +1,13 @@
 """A task's model on the devices: its shapes, where each array goes, and its first values."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, TypeVar
 
 import jax
 import numpy as np
 from flax import nnx
 
+from jaxtrain.interop.graphs.conversion import Conversion
 from jaxtrain.interop.graphs.module import TorchModule
 from jaxtrain.interop.mapping import Tensor, named_modules, tensor_map
 from jaxtrain.settings import Settings
@@ -53,8 +54,7 @@ class ShardedModel:
             return finish(params, buffers, seed)
 
         own = self.params | self.buffers
-        if own.keys() - weights.keys():
-            weights = self._drawn_by_torch() | weights
+        weights = self._drawn_by_torch(weights) | weights
         placed = {path: place(array, own[path].sharding) for path, array in weights.items()}
         shardings = jax.tree.map(lambda array: array.sharding, abstract)
         # It runs once, so a quick compilation is worth more than quick code.
@@ -62,22 +62,29 @@ class ShardedModel:
         compiled = jax.jit(create, out_shardings=shardings, compiler_options=quick)
         return compiled(np.uint32(self.settings.seed), placed)
 
+    @property
+    def conversions(self) -> dict[str, Conversion]:
+        """Those of any torch modules, by what stands before the names of their tensors."""
+        modules = named_modules(self.outline)
+        return {n and f"{n}.": m.conversion for n, m in modules if isinstance(m, TorchModule)}
+
     def fixed_paths(self) -> frozenset[str]:
         """The parameters of converted modules that do not require gradients."""
-        paths, modules = {t.name: t.path for t in self.tensors}, self._converted()
-        return frozenset(paths[prefix + n] for prefix, m in modules for n in m.conversion.fixed)
+        paths = {tensor.name: tensor.path for tensor in self.tensors}
+        return frozenset(
+            paths[prefix + entry.name]
+            for prefix, conversion in self.conversions.items()
+            for entry in conversion.entries
+            if entry.kind == "fixed"
+        )
 
-    def _converted(self) -> list[tuple[str, TorchModule]]:
-        modules = named_modules(self.outline)
-        return [(name and f"{name}.", m) for name, m in modules if isinstance(m, TorchModule)]
-
-    def _drawn_by_torch(self) -> dict[str, np.ndarray]:
-        """The first values of any converted modules, by path."""
+    def _drawn_by_torch(self, given: Collection[str]) -> dict[str, np.ndarray]:
+        """The first values of each converted module that is not `given` whole, by path."""
         paths, drawn = {t.name: t.path for t in self.tensors}, dict[str, np.ndarray]()
-        for prefix, module in self._converted():
-            fresh = module.fresh
-            tensors = fresh(self.settings.seed) if fresh else module.conversion.state_dict()
-            drawn |= {paths[prefix + own]: array for own, array in tensors.items()}
+        for number, (prefix, conversion) in enumerate(self.conversions.items()):
+            if any(paths[prefix + entry.name] not in given for entry in conversion.entries):
+                tensors = conversion.create(self.settings.seed + number).state_dict()
+                drawn |= {paths[prefix + name]: array for name, array in tensors.items()}
         return drawn
 
 

@@ -1,71 +1,81 @@
-"""A torch module, and the graphs that have been made of it and proved so far."""
+"""The graphs of one module. Those that exist already need neither torch nor the module."""
 
-import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-
-import numpy as np
-import torch
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
 from jaxtrain.console import log
-from jaxtrain.errors import headline
-from jaxtrain.interop.graphs.graph import Graph
-from jaxtrain.interop.graphs.interpreter import ConversionError
-from jaxtrain.interop.graphs.proof import prove
-from jaxtrain.interop.graphs.tracing import as_numpy, trace
+from jaxtrain.errors import UsageError
+from jaxtrain.interop.graphs.graph import Entry, Graph, Shape
 
-TorchModel = torch.nn.Module
+if TYPE_CHECKING:
+    from jaxtrain.interop.graphs.source import Source
+
+
+@dataclass(frozen=True)
+class Origin:
+    """How a config asks for the module, as JSON."""
+
+    name: str
+    options: dict[str, Any] = field(default_factory=dict)
+    """Those that it was built with."""
+    defaults: dict[str, Any] = field(default_factory=dict)
+    """All that it has."""
+    preset: dict[str, Any] = field(default_factory=dict)
+    """Those that its name implies."""
 
 
 class Conversion:
-    """It works on a copy, and leaves the user's module as it was."""
+    def __init__(
+        self,
+        create: Callable[[int], "Source"],
+        origin: Origin,
+        entries: Sequence[Entry] = (),
+        graphs: Mapping[tuple[Shape, bool], Graph] | None = None,
+    ) -> None:
+        """`create` builds the module from a seed. `graphs` go by shape and `training`."""
+        self.create, self.origin, self.graphs = create, origin, dict(graphs or {})
+        self.entries = list(entries) or self._source.entries
+        self.errors: dict[str, float] = {}
+        """What the proofs in this process found."""
 
-    def __init__(self, module: torch.nn.Module) -> None:
-        try:
-            self._module = copy.deepcopy(module).float().cpu()
-        except (RuntimeError, TypeError, NotImplementedError) as error:
-            raise ConversionError(f"it cannot be copied to the CPU ({headline(error)}).") from error
-        self._graphs: dict[tuple[tuple[int, ...], bool], Graph] = {}
-        entries, first = self._module.state_dict(keep_vars=True), dict[int, str]()
-        for name, entry in entries.items():
-            if not isinstance(entry, torch.Tensor) or torch.nn.parameter.is_lazy(entry):
-                raise ConversionError("this entry has no values yet. Run the module once.", name)
-        self.first_names = {name: first.setdefault(id(t), name) for name, t in entries.items()}
-        """For each entry of the state dict in order, the first one that it is tied to."""
-        self.parameters = {name for name, _ in self._module.named_parameters()}
-        self.fixed = {name for name, p in self._module.named_parameters() if not p.requires_grad}
-        """The parameters that PyTorch would not train."""
-
-    def state_dict(self) -> dict[str, np.ndarray]:
-        return state_of(self._module)
-
-    def graph(self, shape: tuple[int, ...], *, training: bool) -> Graph:
-        """For examples of `shape`. Training brings evaluation, so both are proved at the start."""
+    def graph(self, shape: Shape, *, training: bool) -> Graph:
+        """Training brings evaluation, so that both are proved before the first step."""
         for mode in (True, False)[not training :]:
-            if (shape, mode) not in self._graphs:
-                # The caller is in the middle of a trace. In a thread of its own, JAX starts afresh.
+            if (shape, mode) not in self.graphs:
+                # The caller may be in the middle of a trace. In another thread, JAX starts afresh.
                 with ThreadPoolExecutor(1) as thread:
-                    self._graphs[shape, mode] = thread.submit(self._convert, shape, mode).result()
-        return self._graphs[shape, training]
+                    self.graphs[shape, mode] = thread.submit(self._convert, shape, mode).result()
+        return self.graphs[shape, training]
 
-    def _convert(self, shape: tuple[int, ...], training: bool) -> Graph:
-        graph = trace(self._module, shape, training=training)
-        prove(self._module, graph, shape, training=training)
-        compared = "outputs, buffers and gradients in training" if training else "evaluation"
-        name, size = type(self._module).__name__, " × ".join(map(str, shape))
-        log.info(f"Converted {name} for inputs of {size}. It matches PyTorch's {compared}.")
+    @cached_property
+    def _source(self) -> "Source":
+        return self.create(0)
+
+    def _convert(self, shape: Shape, training: bool) -> Graph:
+        name, mode = self.origin.name, "training" if training else "evaluation"
+        try:
+            source = self._source
+        except UsageError as error:
+            sizes = " and ".join(_size(own) for own, trains in self.graphs if trains == training)
+            raise UsageError(
+                f"The run can use '{name}' in {mode} on inputs of {sizes or 'no size'}. Inputs of "
+                f"{_size(shape)} need PyTorch and the module again. {error}"
+            ) from None
+        if source.entries != self.entries:
+            raise UsageError(
+                f"Inputs of {_size(shape)} need '{name}' again, but its tensors are no longer "
+                "those of the run. Restore the code that the run was made with."
+            )
+        log.info(f"Converting '{name}' for {mode} on inputs of {_size(shape)}.")
+        graph, errors = source.convert(shape, training)
+        self.errors |= errors
+        compared = "outputs, buffers and gradients" if training else "outputs"
+        log.info(f"Its {compared} match PyTorch's to {max(errors.values()):.0e}.")
         return graph
 
 
-@contextmanager
-def seeded(seed: int) -> Iterator[None]:
-    """Afterwards, PyTorch's generator is as it was."""
-    with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(seed)
-        yield
-
-
-def state_of(module: torch.nn.Module) -> dict[str, np.ndarray]:
-    tensors = module.state_dict().items()
-    return {name: as_numpy(t.float() if t.is_floating_point() else t) for name, t in tensors}
+def _size(shape: Shape) -> str:
+    return " × ".join(map(str, shape))

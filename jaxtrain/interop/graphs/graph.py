@@ -1,9 +1,12 @@
 """A module's forward pass as plain data. Nothing in it is code."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
+
+RANDOM = ("bernoulli", "rand", "native_dropout")
+"""How the names of the operators start that draw random numbers."""
 
 
 @dataclass(frozen=True)
@@ -40,3 +43,25 @@ class Graph:
     """For each buffer that changes, the node with its new value."""
     takes_any_batch: bool
     """If false it takes one example, and is mapped over a batch."""
+
+    @property
+    def draws(self) -> bool:
+        """Whether it uses random numbers."""
+        return any(node.operator.startswith(RANDOM) for node in self.nodes)
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One tensor of the module's state dict."""
+
+    name: str
+    first: str
+    """The first entry that it is tied to, or its own name."""
+    shape: tuple[int, ...]
+    dtype: str
+    kind: Literal["trained", "fixed", "buffer"]
+    """A `fixed` parameter does not require gradients."""
+
+
+Shape = tuple[int, ...]
+"""That of one example, in PyTorch's order."""

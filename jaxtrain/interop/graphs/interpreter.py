@@ -11,12 +11,14 @@ from jax.typing import DTypeLike
 
 from jaxtrain.errors import UsageError, headline
 from jaxtrain.interop.graphs import products
+from jaxtrain.interop.graphs.fusing import fuse
 from jaxtrain.interop.graphs.graph import Graph, Node, Ref
 from jaxtrain.interop.graphs.permuted import Permuted, channels_last, laid_out, permute, plain
 from jaxtrain.interop.graphs.pointwise import POINTWISE
 from jaxtrain.interop.graphs.products import Context, Draw
 from jaxtrain.interop.graphs.spatial import SPATIAL
 from jaxtrain.interop.graphs.structural import STRUCTURAL
+from jaxtrain.layers.locality import on_each_device
 
 Arrays = dict[str, jax.Array]
 
@@ -47,13 +49,18 @@ def apply(
         held: Running statistics that normalise as in evaluation, whatever the graph's mode.
     """
 
-    def run(x: jax.Array, randomness: Any) -> tuple[jax.Array, Arrays]:
+    def run(tensors: Any, x: jax.Array, randomness: Any, examples: Any = ()) -> Any:
+        context = Context(dtype, draws_from(randomness), examples)
         with jax.numpy_rank_promotion("allow"):
-            return _run(graph, tensors, x, Context(dtype, draws_from(randomness)), held)
+            return _run(graph, tensors, x, context, held)
+
+    def by_example(batch: Any, tensors: Any) -> Any:
+        examples = "examples", *jax.sharding.get_abstract_mesh().manual_axes
+        return jax.vmap(partial(run, tensors, examples=examples), axis_name="examples")(*batch)
 
     if graph.takes_any_batch:
-        return run(x, randomness)
-    output, changed = jax.vmap(run)(x[:, None], randomness)
+        return run(tensors, x, randomness)
+    output, changed = on_each_device(by_example, (x[:, None], randomness), dict(tensors))
     return output[:, 0], {name: rows[0] for name, rows in changed.items()}
 
 
@@ -80,7 +87,7 @@ def _run(
             return list(map(resolve, argument))
         return values[argument.name] if isinstance(argument, Ref) else argument
 
-    for node in graph.nodes:
+    for node in fuse(graph):
         node = _as_in_evaluation(node, graph, held)
         operator = find_operator(node.operator)
         assert operator is not None
@@ -137,6 +144,7 @@ def _concatenate(_: Context, arrays: list[Any], dim: int = 0) -> Any:
 
 
 _ON_PERMUTED: dict[str, Callable[..., Any]] = {
+    "_native_batch_norm_legit_functional": products.batch_norm,
     "cat": _concatenate,
     "convolution": products.convolution,
     "permute": lambda _, x, dims: permute(x, dims),

@@ -7,12 +7,15 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxtrain.layers.standard import gelu
+
 
 def as_dtype(name: str | None, default: Any = None) -> Any:
     """float32 in a graph is the full precision at hand, which a proof raises to float64."""
     if name is None:
         return default
-    return jax.dtypes.canonicalize_dtype(jnp.dtype("float64" if name == "float32" else name))
+    wide = {"float32": "float64", "complex64": "complex128"}.get(name, name)
+    return jax.dtypes.canonicalize_dtype(jnp.dtype(wide))
 
 
 def _divide(x: Any, y: Any, rounding_mode: str | None = None) -> Any:
@@ -49,13 +52,17 @@ def _same(x: Any, **_: Any) -> Any:
 _AS_IN_NUMPY = (
     "ceil cos cosh exp expm1 floor fmod isinf isnan log log1p log2 log10 logical_and logical_not "
     "logical_or maximum minimum reciprocal remainder round sign sin sinh sqrt tan tanh trunc where "
-    "acos asin atan atan2 bitwise_and bitwise_not bitwise_or bitwise_xor"
+    "acos asin atan atan2 bitwise_and bitwise_not bitwise_or bitwise_xor "
+    "acosh angle asinh atanh exp2 imag logical_xor real"
 )
 
 POINTWISE: dict[str, Callable[..., Any]] = {
     **{name: getattr(jnp, name) for name in _AS_IN_NUMPY.split()},
     "_to_copy": lambda x, dtype=None, **_: x.astype(as_dtype(dtype, x.dtype)),
-    "abs": lambda x: x * jnp.sign(x),
+    "abs": lambda x: jnp.abs(x) if jnp.iscomplexobj(x) else x * jnp.sign(x),
+    "complex": lax.complex,
+    "_conj": jnp.conj,
+    "floor_divide": jnp.floor_divide,
     "add": lambda x, y, alpha=1: x + (y if alpha == 1 else alpha * y),
     "alias": _same,
     "clamp": _clamp,
@@ -66,7 +73,7 @@ POINTWISE: dict[str, Callable[..., Any]] = {
     "eq": jnp.equal,
     "erf": lax.erf,
     "ge": jnp.greater_equal,
-    "gelu": lambda x, approximate="none": jax.nn.gelu(x, approximate == "tanh"),
+    "gelu": lambda x, approximate="none": jax.nn.gelu(x) if approximate == "tanh" else gelu(x),
     "gt": jnp.greater,
     "hardtanh": _hardtanh,
     "le": jnp.less_equal,

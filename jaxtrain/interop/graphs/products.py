@@ -7,11 +7,13 @@ from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax.nnx.nn.dtypes import promote_dtype
 from jax.typing import DTypeLike
 
 from jaxtrain.interop.graphs import permuted, spatial
 from jaxtrain.layers.attention import attend
+from jaxtrain.layers.norm import add_and_norm
 from jaxtrain.layers.precision import autocast
 from jaxtrain.layers.standard import at_least_float32
 
@@ -26,6 +28,8 @@ class Context:
     dtype: DTypeLike | None
     """That of products, as under autocast."""
     draw: Draw
+    examples: tuple[Any, ...] = ()
+    """The names of the axes along which the batch lies, if the graph sees one example."""
 
 
 def convolution(context: Context, x: Any, weight: Any, bias: Any, *options: Any) -> Any:
@@ -34,6 +38,13 @@ def convolution(context: Context, x: Any, weight: Any, bias: Any, *options: Any)
     axes = permuted.channels_last(len(x.shape))
     arrays = permuted.laid_out(x, axes), permuted.plain(weight), permuted.plain(bias)
     return permuted.Permuted(autocast(convolve, *arrays, dtype=context.dtype), axes)
+
+
+def batch_norm(context: Context, x: Any, *rest: Any) -> tuple[Any, ...]:
+    axes = permuted.channels_last(len(x.shape))
+    arguments = permuted.laid_out(x, axes), *map(permuted.plain, rest)
+    y, *others = spatial.batch_norm(*arguments, examples=context.examples)
+    return permuted.Permuted(y, axes), *others
 
 
 def _linear(context: Context, x: Any, weight: Any, bias: Any = None) -> Any:
@@ -63,6 +74,19 @@ def _layer_norm(
     )
 
 
+def _add_and_norm(
+    context: Context, x: Any, update: Any, weight: Any, bias: Any, eps: float, narrows: bool
+) -> tuple[Any, Any]:
+    """The norm, and the sum that it was taken of."""
+    are_alike = np.shape(x) == np.shape(update) and jnp.isdtype(x.dtype, "real floating")
+    if update is not None and not are_alike:
+        x, update = x + update, None
+    elif update is not None and update.dtype.itemsize > x.dtype.itemsize:
+        x, update = update, x
+    total, normed = add_and_norm(x, update, weight, bias, eps, context.dtype if narrows else None)
+    return normed, total
+
+
 def _dropout(context: Context, x: Any, rate: float, training: bool | None = True) -> tuple[Any]:
     if training is False or rate in (0, 1):
         return (x * (training is False or not rate),)
@@ -79,7 +103,9 @@ def _attention(
     is_causal: bool = False,
     scale: float | None = None,
     enable_gqa: bool = False,
+    packed: Any = None,
 ) -> Any:
+    """`packed` holds q, k and v side by side, where a kernel can read them without a copy."""
     q, k, v = promote_dtype((q, k, v), dtype=context.dtype)
     if enable_gqa:
         k, v = (jnp.repeat(a, q.shape[-3] // a.shape[-3], -3) for a in (k, v))
@@ -93,6 +119,8 @@ def _attention(
         if bias is not None:
             bias = jnp.broadcast_to(bias, (1, heads, queries, k.shape[2]))[0]
         projections = [a.swapaxes(1, 2)[:, :, None] for a in (q, k, v)]
+        if packed is not None and packed.shape[2] == 3:
+            projections = [packed.astype(q.dtype)]
         output = attend(projections, scale=scale, bias=bias).output
         return permuted.Permuted(output.reshape(batch, queries, heads, -1), (0, 2, 1, 3))
     logits = at_least_float32(q * (scale or q.shape[-1] ** -0.5) @ k.mT)
@@ -101,8 +129,10 @@ def _attention(
 
 
 WITH_CONTEXT: dict[str, Callable[..., Any]] = {
+    "add_and_norm": _add_and_norm,
     "addmm": _add_product,
     "bernoulli.p": lambda context, x, p=0.5: context.draw("bernoulli", x.shape, p).astype(x.dtype),
+    "bernoulli.default": lambda context, p: context.draw("bernoulli", p.shape, p).astype(p.dtype),
     "bmm": _product,
     "linear": _linear,
     "matmul": _product,

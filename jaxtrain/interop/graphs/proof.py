@@ -5,8 +5,10 @@ sides compute in float64, so that rounding neither hides a fault nor passes for 
 """
 
 import copy
+import math
 import random
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import jax
@@ -14,13 +16,15 @@ import numpy as np
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from jaxtrain.backends import compiler
 from jaxtrain.errors import headline
-from jaxtrain.interop.graphs.graph import Graph
+from jaxtrain.interop.graphs.graph import RANDOM, Graph, Shape
 from jaxtrain.interop.graphs.interpreter import ConversionError, apply
 from jaxtrain.interop.graphs.products import Draw
 from jaxtrain.interop.graphs.tracing import as_numpy
 
 _BATCH = 3  # not the size that was exported
+_LARGE = 3 * 224**2  # a larger input is a tile of an upscaler, whose activations fill the memory
 _OUTPUT_BOUND, _GRADIENT_BOUND = 1e-5, 1e-4
 _GRADIENT_HINT = (
     "The usual cause is an autograd.Function or a hook, whose backward pass cannot be exported. "
@@ -37,15 +41,22 @@ class _Recording(TorchDispatchMode):
 
     def __torch_dispatch__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = function(*args, **kwargs or {})
-        if function.__name__.startswith(("bernoulli", "rand", "native_dropout")):
+        if function.__name__.startswith(RANDOM):
             self.draws.append(as_numpy(result[1] if isinstance(result, tuple) else result))
         return result
 
 
-def prove(module: torch.nn.Module, graph: Graph, shape: tuple[int, ...], *, training: bool) -> None:
-    """Compare outputs and buffers, and in training gradients. Raises `ConversionError`."""
+def prove(
+    module: torch.nn.Module, graph: Graph, shape: Shape, *, training: bool
+) -> dict[str, float]:
+    """The largest errors of outputs and buffers, and in training of gradients.
+
+    Raises:
+        ConversionError: One of them is beyond its bound.
+    """
     rng = np.random.default_rng(0)
-    module, x = _disturbed(module, rng).train(training), rng.standard_normal((_BATCH, *shape))
+    batch = _BATCH if training or math.prod(shape) <= _LARGE else 1
+    module, x = disturbed(module, rng).train(training), rng.standard_normal((batch, *shape))
     # Tied entries are one tensor, under its first name.
     entries, first = module.state_dict(keep_vars=True), dict[int, str]()
     names = {name: first.setdefault(id(tensor), name) for name, tensor in entries.items()}
@@ -63,24 +74,40 @@ def prove(module: torch.nn.Module, graph: Graph, shape: tuple[int, ...], *, trai
             raise ConversionError(f"its output has the shape {y.shape} here, not {weights.shape}.")
         return (y * weights).sum(), (y, changed)
 
-    rows = [draw if graph.takes_any_batch else _by_example(draw) for draw in draws]
+    rows = [draw if graph.takes_any_batch else _by_example(draw, batch) for draw in draws]
     params = {name: before[name] for name in trained}
     others = {name: array for name, array in before.items() if name not in params}
     with jax.enable_x64(True):
-        results = jax.jit(jax.grad(objective, has_aux=True))(params, others, x, rows)
+        results = _jit(jax.grad(objective, has_aux=True))(params, others, x, rows)
         gradients, (ours, changed) = jax.device_get(results)
 
     mode = "training" if training else "evaluation"
-    _compare({"output": ours}, {"output": _channels_last(as_numpy(output))}, f"in {mode}, its")
-    after = {name: as_numpy(tensor) for name, tensor in module.state_dict().items()}
+    theirs = {"output": _channels_last(as_numpy(output))}
+    errors = {f"outputs in {mode}": _compare({"output": ours}, theirs, f"in {mode}, its")}
+    after = {name: as_numpy(t) for name, t in module.state_dict().items() if name in before}
     moved = before | {names[name]: array for name, array in changed.items()}
-    _compare(moved, {name: after[name] for name in before}, f"after a pass in {mode}, its tensor")
-    theirs = {n: entries[n].grad for n in reversed(trained)}  # the last is nearest to the cause
-    expected = {n: 0 * before[n] if g is None else as_numpy(g) for n, g in theirs.items()}
-    _compare(gradients, expected, "the gradient of", _GRADIENT_BOUND, _GRADIENT_HINT)
+    buffers = _compare(moved, after, f"after a pass in {mode}, its tensor")
+    if not training:
+        return errors
+    found = {name: entries[name].grad for name in reversed(trained)}  # from nearest to the cause
+    theirs = {n: 0 * before[n] if g is None else as_numpy(g) for n, g in found.items()}
+    worst = _compare(gradients, theirs, "the gradient of", _GRADIENT_BOUND, _GRADIENT_HINT)
+    return errors | {"buffers": buffers, "gradients": worst}
 
 
-def _disturbed(module: torch.nn.Module, rng: np.random.Generator) -> torch.nn.Module:
+def _jit(function: Any) -> Any:
+    """On the CPU, where float64 is quick and the memory is large, and with the step's rewrites."""
+    cpu = jax.local_devices(backend="cpu" if _has_cpu() else None)[0]
+    mesh = jax.sharding.Mesh(np.array([cpu]), "alone")
+    there = jax.sharding.SingleDeviceSharding(cpu)
+    return compiler.jit(function, mesh, deterministic=False, cpu_tuning=True, out_shardings=there)
+
+
+def _has_cpu() -> bool:
+    return "cpu" in (jax.config.jax_platforms or "cpu")
+
+
+def disturbed(module: torch.nn.Module, rng: np.random.Generator) -> torch.nn.Module:
     """A copy without constant parameters. A gain that starts at zero would hide its branch."""
     module = copy.deepcopy(module).double().requires_grad_()
     for parameter in module.parameters():
@@ -89,14 +116,29 @@ def _disturbed(module: torch.nn.Module, rng: np.random.Generator) -> torch.nn.Mo
     return module
 
 
+@contextmanager
+def default_dtype(dtype: torch.dtype) -> Iterator[None]:
+    """For the tensors that a forward pass creates."""
+    before = torch.get_default_dtype()
+    torch.set_default_dtype(dtype)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(before)
+
+
 def _forward(module: torch.nn.Module, x: np.ndarray) -> tuple[torch.Tensor, list[np.ndarray]]:
     def generators() -> object:
         return random.getstate(), repr(np.random.get_state(legacy=False))
 
-    state, default = generators(), torch.get_default_dtype()
+    state, seeds = generators(), torch.random.fork_rng(devices=[])
     try:
-        torch.set_default_dtype(torch.float64)
-        with torch.random.fork_rng(devices=[]), torch.enable_grad(), _Recording() as recording:
+        with (
+            seeds,
+            default_dtype(torch.float64),
+            torch.set_grad_enabled(module.training),
+            _Recording() as recording,
+        ):
             torch.manual_seed(0)
             output = module(torch.tensor(x))
     except Exception as error:
@@ -104,8 +146,6 @@ def _forward(module: torch.nn.Module, x: np.ndarray) -> tuple[torch.Tensor, list
             f"it fails in float64 ({headline(error)}), in which its conversion is checked. Let it "
             "follow the type of its input."
         ) from error
-    finally:
-        torch.set_default_dtype(default)
     if generators() != state:
         raise ConversionError(
             "its forward pass draws from Python's or NumPy's random numbers, of which a graph "
@@ -120,10 +160,10 @@ def _channels_last(x: Any) -> Any:
     return x.transpose(0, 2, 3, 1) if x.ndim == 4 else x
 
 
-def _by_example(draw: np.ndarray) -> np.ndarray:
-    if not draw.ndim or len(draw) % _BATCH:
+def _by_example(draw: np.ndarray, batch: int) -> np.ndarray:
+    if not draw.ndim or len(draw) % batch:
         raise ConversionError("it fixes its batch size, and draws one number for the whole batch.")
-    return draw.reshape(_BATCH, -1)
+    return draw.reshape(batch, -1)
 
 
 def _replaying(draws: Sequence[Any]) -> Draw:
@@ -141,10 +181,11 @@ def _compare(
     what: str,
     bound: float = _OUTPUT_BOUND,
     hint: str = "It may keep state outside its buffers, or depend on the batch size.",
-) -> None:
+) -> float:
     """Some gradients are zero but for rounding, so each is measured against the typical one too."""
     norms = {name: np.linalg.norm(np.float64(array).ravel()) for name, array in theirs.items()}
     floor = 1e-4 * np.median(list(norms.values()) or 0) + 1e-30
+    worst = 0.0
     for name, expected in theirs.items():
         error = np.inf
         if ours[name].shape == expected.shape:
@@ -153,3 +194,5 @@ def _compare(
             )
         if not error <= bound:
             raise ConversionError(f"{what} '{name}' differs from PyTorch's by {error:.1e}. {hint}")
+        worst = max(worst, float(error))
+    return worst

@@ -5,10 +5,13 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxtrain.layers.patches import project_patches
+from jaxtrain.layers.pooling import max_pool
 from jaxtrain.layers.resize import resize
 from jaxtrain.layers.standard import at_least_float32
 
@@ -37,6 +40,9 @@ def convolve(
         reaches = np.multiply(dilation, np.subtract(weight.shape[2:], 1)) - padding
         pads = [(reach, reach + more) for reach, more in zip(reaches.tolist(), extra, strict=True)]
         stride, spread = spread, stride
+    is_patches = weight.shape[2:] == stride != (1, 1) and rank == 2 and groups == 1
+    if is_patches and not transposed and not any(padding) and dilation == (1, 1):
+        return affine(project_patches(x, weight.transpose(2, 3, 1, 0)), None, bias)
     axes = "DHW"[-rank:]
     numbers = f"N{axes}C", f"{axes}IO", f"N{axes}C"
     kernel = weight.transpose(*range(2, x.ndim), 1, 0)
@@ -45,13 +51,24 @@ def convolve(
 
 
 def batch_norm(
-    x: Any, weight: Any, bias: Any, mean: Any, var: Any, training: bool, share: float, eps: float
+    x: Any,
+    weight: Any,
+    bias: Any,
+    mean: Any,
+    var: Any,
+    training: bool,
+    share: float,
+    eps: float,
+    examples: tuple[Any, ...] = (),
 ) -> tuple[Any, ...]:
     """The output, two results that no forward pass reads, and the new running statistics."""
     y, axes = at_least_float32(x), tuple(range(x.ndim - 1))
     centre, spread = (y.mean(axes), y.var(axes)) if training else (mean, var)
+    if training and examples:
+        own, centre = centre, lax.pmean(centre, examples)
+        spread = lax.pmean(spread + (own - centre) ** 2, examples)
     if training and mean is not None:
-        count = x.size // x.shape[-1]
+        count = x.size // x.shape[-1] * math.prod(map(lax.axis_size, examples))
         mean = (1 - share) * mean + share * lax.stop_gradient(centre)
         var = (1 - share) * var + share * lax.stop_gradient(spread) * (count / max(count - 1, 1))
     y = affine((y - centre) * lax.rsqrt(spread + eps), weight, bias)
@@ -94,6 +111,9 @@ def _max_pool(
     x: Any, size: Any, stride: Any = (), padding: Any = 0, dilation: Any = 1, ceil: bool = False
 ) -> tuple[Any]:
     size, stride, dilation = _each(size), _each(stride or size), _each(dilation)
+    is_square = all(a == b for a, b in (size, stride, _each(padding)))
+    if is_square and size[0] <= 3 and dilation == (1, 1) and not ceil:  # its gradient is quicker
+        return (max_pool(x, size[0], stride[0], _each(padding)[0]),)
     spans = [d * (n - 1) + 1 for n, d in zip(size, dilation, strict=True)]
     pads = [(0, 0), *_window_pads(x, spans, stride, _each(padding), ceil), (0, 0)]
     window, strides = (1, *size, 1), (1, *stride, 1)
@@ -122,14 +142,50 @@ def _average_pool(
     return (total / (divisor or np.outer(*counts)[..., None])).astype(x.dtype)
 
 
-def _adaptive_average_pool(x: Any, size: Sequence[int]) -> Any:
-    if tuple(size) == (1, 1):
-        return x.mean((1, 2), keepdims=True)
-    for new in size:
-        old, cells = x.shape[1], range(new)
-        means = [x[:, cell * old // new : -(-(cell + 1) * old // new)].mean(1) for cell in cells]
-        x = jnp.stack(means, axis=2)  # so the other axis comes first
+def _adaptive_pool(reduce: Callable[..., Any], x: Any, size: Sequence[int]) -> Any:
+    (batch, height, width, channels), (rows, columns) = x.shape, size
+    if not (height % rows or width % columns):
+        x = x.reshape(batch, rows, height // rows, columns, width // columns, channels)
+        return reduce(reduce(x, 4), 2)
+    for new in (columns, rows):
+        x, old = x.swapaxes(1, 2), x.shape[2]
+        cells = [x[:, cell * old // new : -(-(cell + 1) * old // new)] for cell in range(new)]
+        x = jnp.stack([reduce(cell, 1) for cell in cells], axis=1)
     return x
+
+
+def _first_highest(x: Any, axis: int) -> Any:
+    """Among equals, the first gets all of the gradient."""
+    return jnp.take_along_axis(x, x.argmax(axis, keepdims=True), axis).squeeze(axis)
+
+
+def _adaptive_average_pool(x: Any, size: Sequence[int]) -> Any:
+    is_global = tuple(size) == (1, 1)
+    return x.mean((1, 2), keepdims=True) if is_global else _adaptive_pool(jnp.mean, x, size)
+
+
+def _grid_sample(x: Any, grid: Any, mode: int, padding: int, align_corners: bool) -> Any:
+    """`mode` 0 is bilinear and 1 nearest. `padding` 0 is zeros, and 1 repeats the border."""
+    if mode > 1 or padding > 1:
+        raise NotImplementedError("it takes neither bicubic nor reflection")
+    sides = np.array(x.shape[2:0:-1])
+    grid = (at_least_float32(grid) + 1) / 2
+    at = grid * (sides - 1) if align_corners else grid * sides - 0.5
+    if padding:
+        at = jnp.where(at <= 0, 0, jnp.where(at >= sides - 1, sides - 1, at))
+
+    def pixels(place: Any) -> Any:
+        column, row = jnp.moveaxis(place.astype(int).clip(0, sides - 1), -1, 0)
+        is_inside = ((place >= 0) & (place < sides)).all(-1, keepdims=True)
+        return jax.vmap(lambda image, i, j: image[i, j])(x, row, column) * is_inside
+
+    if mode:
+        return pixels(jnp.round(at))
+    low = jnp.floor(at)
+    return sum(
+        pixels(low + corner) * jnp.where(corner, at - low, 1 - (at - low)).prod(-1, keepdims=True)
+        for corner in np.array([(0, 0), (0, 1), (1, 0), (1, 1)])
+    )
 
 
 def _nearest(x: Any, size: Sequence[int] | None, factors: Sequence[float] | None) -> Any:
@@ -144,11 +200,14 @@ def _nearest(x: Any, size: Sequence[int] | None, factors: Sequence[float] | None
     return x
 
 
-def _interpolate(mode: Any, x: Any, size: Any, align_corners: bool, factors: Any) -> Any:
+def _interpolate(
+    mode: Any, x: Any, size: Any, align_corners: bool, factors: Any, antialias: bool = False
+) -> Any:
     exact = size or [side * factor for side, factor in zip(x.shape[1:3], factors, strict=True)]
     height, width = map(math.floor, exact)
     spacing = (height, width) if align_corners else (exact[0], exact[1])
-    return resize(x, spacing, mode, align_corners=align_corners)[:, :height, :width]
+    y = resize(x, spacing, mode, antialias=antialias, align_corners=align_corners)
+    return y[:, :height, :width]
 
 
 SPATIAL: dict[str, Callable[..., Any]] = {
@@ -156,12 +215,15 @@ SPATIAL: dict[str, Callable[..., Any]] = {
     "_native_batch_norm_legit.no_stats": lambda x, weight, bias, *rest: batch_norm(
         x, weight, bias, None, None, *rest
     ),
-    "_native_batch_norm_legit_functional": batch_norm,
     "_native_batch_norm_legit_no_training": lambda x, weight, bias, mean, var, *rest: batch_norm(
         x, weight, bias, mean, var, False, *rest
     ),
+    "_upsample_bicubic2d_aa.vec": partial(_interpolate, "bicubic", antialias=True),
+    "_upsample_bilinear2d_aa.vec": partial(_interpolate, "bilinear", antialias=True),
     "adaptive_avg_pool2d": _adaptive_average_pool,
+    "adaptive_max_pool2d": lambda x, size: (_adaptive_pool(_first_highest, x, size),),
     "avg_pool2d": _average_pool,
+    "grid_sampler_2d": _grid_sample,
     "max_pool2d_with_indices": _max_pool,
     "native_group_norm": _group_norm,
     "upsample_bicubic2d.vec": partial(_interpolate, "bicubic"),

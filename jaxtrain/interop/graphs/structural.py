@@ -3,6 +3,7 @@
 import math
 import operator
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -111,13 +112,66 @@ def _top_k(x: Any, k: int, dim: int = -1, largest: bool = True, sorted: bool = T
     return jnp.take_along_axis(x, index := jnp.moveaxis(index, -1, dim), dim), index
 
 
-_ON_SIZES = "add sub mul floordiv truediv mod neg pow eq ne lt le gt ge"
+def _sort(x: Any, dim: int = -1, descending: bool = False, stable: bool | None = None) -> Any:
+    """Equals keep their order, as they do in PyTorch on a CPU."""
+    index = jnp.argsort(x, dim, descending=descending)
+    return jnp.take_along_axis(x, index, dim), index
+
+
+def _scatter(how: str, x: Any, dim: int, index: Any, values: Any) -> Any:
+    places = list(jnp.indices(index.shape, sparse=True))
+    places[dim] = index
+    values = values[tuple(map(slice, index.shape))] if jnp.ndim(values) else values
+    return getattr(x.at[tuple(places)], how)(jnp.asarray(values, x.dtype))
+
+
+def _windows(x: Any, dim: int, size: int, step: int) -> Any:
+    starts = np.arange(0, x.shape[dim] - size + 1, step)[:, None]
+    return jnp.moveaxis(x[_along(x, dim, starts + np.arange(size))], dim % x.ndim + 1, -1)
+
+
+def _patches(x: Any, size: Any, dilation: Any, padding: Any, stride: Any) -> Any:
+    """`im2col`. Decomposed, it is one large gather."""
+    x = jnp.pad(x, [(0, 0), (0, 0), *((side, side) for side in padding)])
+    for span, spacing, step in zip(size, dilation, stride, strict=True):
+        x = _windows(x, 2, spacing * (span - 1) + 1, step)[..., ::spacing].swapaxes(2, 3)
+    return x.transpose(0, 1, 4, 5, 2, 3).reshape(len(x), -1, x.shape[2] * x.shape[3])
+
+
+def _scaling(normalization: int, forward: bool) -> str:
+    """NumPy's name for dividing by 1, by the root of the length, or by the length."""
+    names = ("backward", "ortho", "forward")
+    return names[normalization if forward else 2 - normalization]
+
+
+def _complex_fft(x: Any, dim: Sequence[int], normalization: int, forward: bool) -> Any:
+    transform = jnp.fft.fftn if forward else jnp.fft.ifftn
+    return transform(x, axes=dim, norm=_scaling(normalization, forward))
+
+
+def _real_fft(x: Any, dim: Sequence[int], normalization: int, onesided: bool) -> Any:
+    transform = jnp.fft.rfftn if onesided else jnp.fft.fftn
+    return transform(at_least_float32(x), axes=dim, norm=_scaling(normalization, True))
+
+
+def _inverse_real_fft(x: Any, dim: Sequence[int], normalization: int, last: int) -> Any:
+    sides = [*(x.shape[axis] for axis in dim[:-1]), last]
+    return jnp.fft.irfftn(x, sides, dim, _scaling(normalization, False))
+
+
+_ON_SIZES = "add sub mul floordiv truediv mod neg pow eq ne lt le gt ge and_ or_"
 
 STRUCTURAL: dict[str, Callable[..., Any]] = {
     **{f"python.{name}": getattr(operator, name) for name in _ON_SIZES.split()},
     "python.sym_max": max,
     "python.sym_min": min,
     "python.sym_float": float,
+    "python.sym_int": int,
+    "python.sym_not": operator.not_,
+    **{f"python.{name}": getattr(math, name) for name in ("ceil", "floor", "trunc")},
+    "_fft_c2c": _complex_fft,
+    "_fft_c2r": _inverse_real_fft,
+    "_fft_r2c": _real_fft,
     "_log_softmax": lambda x, dim, _: jax.nn.log_softmax(at_least_float32(x), dim),
     "_softmax": lambda x, dim, _: jax.nn.softmax(at_least_float32(x), dim),
     "amax": _reduction(jnp.max),
@@ -137,6 +191,7 @@ STRUCTURAL: dict[str, Callable[..., Any]] = {
     "full": _full,
     "full_like": lambda x, value, dtype=None, **_: jnp.full_like(x, value, as_dtype(dtype)),
     "gather": _gather,
+    "im2col": _patches,
     "index": lambda x, indices: x[_indices(indices)],
     "index_put": _index_put,
     "index_select": lambda x, dim, index: x[_along(x, dim, index)],
@@ -152,15 +207,23 @@ STRUCTURAL: dict[str, Callable[..., Any]] = {
     "replication_pad2d": lambda x, pad: jnp.pad(x, _widths(x, pad), "edge"),
     "roll": lambda x, shifts, dims=(): jnp.roll(x, tuple(shifts), tuple(dims) or None),
     "scalar_tensor": lambda value, **options: _full((), value, **options),
+    "scatter.src": partial(_scatter, "set"),
+    "scatter.value": partial(_scatter, "set"),
+    "scatter_add": partial(_scatter, "add"),
     "select": lambda x, dim, index: x[_along(x, dim, index)],
     "select_scatter": lambda x, part, dim, index: x.at[_along(x, dim, index)].set(part),
     "slice": lambda x, *where: x[_span(x, *where)],
     "slice_scatter": lambda x, part, *where: x.at[_span(x, *where)].set(part.astype(x.dtype)),
+    "sort": _sort,
     "split_with_sizes": lambda x, sizes, dim=0: tuple(lax.split(x, sizes, dim % x.ndim)),
     "squeeze": _squeeze,
     "sum": _reduction(jnp.sum),
+    "sym_numel": jnp.size,
     "topk": _top_k,
+    "unfold": _windows,
     "unsqueeze": jnp.expand_dims,
     "var": _variance,
-    "view": jnp.reshape,
+    "view.default": jnp.reshape,
+    "view_as_complex": lambda x: lax.complex(x[..., 0], x[..., 1]),
+    "view_as_real": lambda x: jnp.stack([x.real, x.imag], axis=-1),
 }

@@ -5,8 +5,9 @@ import logging
 import operator
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
@@ -19,9 +20,9 @@ from jaxtrain.interop.graphs.interpreter import ConversionError, find_operator
 
 # Decomposed, these would be slower or would depend on memory layout. `detach` would vanish.
 _KEPT_WHOLE = (
-    "adaptive_avg_pool2d detach elu linalg_vector_norm linear matmul mish reflection_pad2d "
-    "replication_pad2d roll scaled_dot_product_attention silu softplus upsample_bicubic2d "
-    "upsample_bilinear2d upsample_nearest2d"
+    "adaptive_avg_pool2d detach elu im2col linalg_vector_norm linear matmul mish reflection_pad2d "
+    "replication_pad2d roll scaled_dot_product_attention silu softplus unfold upsample_bicubic2d "
+    "upsample_bilinear2d upsample_nearest2d _upsample_bicubic2d_aa _upsample_bilinear2d_aa"
 )
 _DEPEND_ON_VALUES = ("nonzero", "_local_scalar_dense", "masked_select", "unique")
 
@@ -59,7 +60,7 @@ def trace(module: torch.nn.Module, shape: tuple[int, ...], *, training: bool) ->
 
 def as_numpy(tensor: torch.Tensor) -> np.ndarray:
     """A copy."""
-    return np.array(tensor.detach().cpu().numpy())
+    return np.array(tensor.numpy(force=True))
 
 
 def _export(module: torch.nn.Module, shape: tuple[int, ...], training: bool, batch: int) -> Any:
@@ -69,8 +70,10 @@ def _export(module: torch.nn.Module, shape: tuple[int, ...], training: bool, bat
     for overload in list(table.keys()):
         if overload.namespace == "aten" and overload.overloadpacket.__name__ in _KEPT_WHOLE.split():
             del table[overload]
+    # A graph of one example is mapped over a batch, and its batch norms then see all of that.
+    unchecked = mock.patch.object(torch.nn.functional, "_verify_batch_size", create=True)
     try:
-        with _quiet(), torch.enable_grad():
+        with _quiet(), torch.enable_grad(), unchecked if batch == 1 else nullcontext():
             sizes = ({0: torch.export.Dim.AUTO} if batch > 1 else None,)
             program = torch.export.export(module, (example,), dynamic_shapes=sizes)
             _mark_regions_without_gradients(program)

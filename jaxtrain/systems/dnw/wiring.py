@@ -90,7 +90,7 @@ class Wiring:
         program = Program(ShardedModel(task, self._run.model.partitioner), length)
         state = program.init(from_torch(program.model.tensors, tensors))
         with locked(folder.path):
-            store_run(folder, task, state, last={})
+            store_run(folder, program.model, state, last={})
         before, after = (
             widths[0][0] + sum(sum(block[1:]) for block in widths)
             for widths in (self._model.options.widths, options.widths)

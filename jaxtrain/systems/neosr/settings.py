@@ -4,6 +4,7 @@ from typing import Any, ClassVar, Literal, Self
 
 import pydantic
 
+from jaxtrain.models import spandrel_models
 from jaxtrain.models.registry import list_models
 from jaxtrain.models.settings import ModelSettings
 from jaxtrain.optim.settings import OptimizerSettings
@@ -18,7 +19,19 @@ from jaxtrain.systems.neosr.models import DISCRIMINATORS, GENERATORS
 from jaxtrain.systems.neosr.tiling import TileSettings
 
 _ANCHORS = ("pixel", "mssim", "perceptual", "dists", "fdl")
-_CHANNEL_OPTIONS = ("num_in_ch", "num_out_ch", "in_ch", "out_ch", "in_chans")
+# What neosr's and spandrel's networks call the factor, and the images' channels.
+_SCALE_OPTIONS = ("upscale", "scale", "up_scale", "upscale_factor", "upscaling_factor")
+_CHANNEL_OPTIONS = (
+    *("num_in_ch", "num_out_ch", "in_ch", "out_ch", "in_chans", "in_nc", "out_nc", "n_colors"),
+    *("in_channels", "out_channels", "inp_channels"),
+)
+
+
+def implied_options(scale: int, channels: int, is_known: bool = True) -> dict[str, int]:
+    """Under each name that they go by. In a user's model, `scale` may mean anything."""
+    factors = _SCALE_OPTIONS if is_known else _SCALE_OPTIONS[:1]
+    counts = _CHANNEL_OPTIONS if is_known else _CHANNEL_OPTIONS[:5]
+    return dict.fromkeys(factors, scale) | dict.fromkeys(counts, channels)
 
 
 class DiscriminatorSettings(ModelSettings):
@@ -137,11 +150,12 @@ class SuperResolutionSettings(Settings):
                 "No loss ties the output to its target. Give 'loss.NAME.weight' to one of "
                 f"{', '.join(_ANCHORS)}."
             )
-        if (upscale := self.model.given.get("upscale", self.scale)) != self.scale:
-            raise ValueError(
-                f"'model.upscale' is {upscale} and 'scale' is {self.scale}. Set 'scale' alone."
-            )
-        for key in _CHANNEL_OPTIONS if self.model.name in GENERATORS else ():
+        for key in _SCALE_OPTIONS if self._is_known else ("upscale",):
+            if (factor := self.model.given.get(key, self.scale)) != self.scale:
+                raise ValueError(
+                    f"'model.{key}' is {factor} and 'scale' is {self.scale}. Set 'scale' alone."
+                )
+        for key in _CHANNEL_OPTIONS if self._is_known else ():
             if (count := self.model.given.get(key, self.data.channels)) != self.data.channels:
                 raise ValueError(
                     f"'model.{key}' is {count} and 'data.channels' is {self.data.channels}. Set "
@@ -150,9 +164,14 @@ class SuperResolutionSettings(Settings):
         return self
 
     @property
+    def _is_known(self) -> bool:
+        """Whether we know what the generator's options mean."""
+        return self.model.name in GENERATORS or self.model.name.startswith(spandrel_models.PREFIX)
+
+    @property
     def generator_options(self) -> dict[str, Any]:
         """Those of `model`, and those that follow from `scale` and the data."""
-        implied = {"upscale": self.scale} | dict.fromkeys(_CHANNEL_OPTIONS, self.data.channels)
+        implied = implied_options(self.scale, self.data.channels, self._is_known)
         known = self.model.resolved()
         return {key: value for key, value in implied.items() if key in known} | self.model.given
 

@@ -15,6 +15,9 @@ from jaxtrain.cluster import job
 from jaxtrain.console import log
 from jaxtrain.data.examples import Examples
 from jaxtrain.data.packing import Part
+from jaxtrain.errors import UsageError
+from jaxtrain.interop.graphs.module import expect
+from jaxtrain.models.torch_modules import Builder
 from jaxtrain.optim.sam import friendly_sam
 from jaxtrain.systems.neosr import validation
 from jaxtrain.systems.neosr.checkpoints import RunLayout
@@ -56,9 +59,14 @@ class SuperResolution(Task, ChecksData, Packs, Predicts, Reports):
 
     @cached_property
     def _tiling(self) -> dict[str, Any]:
-        generator = nnx.eval_shape(lambda: self._generator(nnx.Rngs(0)))
-        multiple = getattr(generator, "multiple", 1)
-        return {"scale": self.settings.scale, "multiple": multiple, "settings": self.settings.tile}
+        s, generator = self.settings, nnx.eval_shape(lambda: self._generator(nnx.Rngs(0)))
+        sizes = {"multiple": getattr(generator, "multiple", 1), "one_size": self._is_converted}
+        return {"scale": s.scale, "settings": s.tile} | sizes
+
+    @property
+    def _is_converted(self) -> bool:
+        """Then each size of input is a graph, so it only meets the patches and the full tiles."""
+        return isinstance(self.settings.model.architecture.build, Builder)
 
     def _generator(self, rngs: nnx.Rngs) -> nnx.Module:
         return self.settings.model.create(rngs, **self.settings.generator_options)
@@ -78,6 +86,7 @@ class SuperResolution(Task, ChecksData, Packs, Predicts, Reports):
 
     def updates(self, model: Networks, length: RunLength) -> Sequence[Update]:
         s, self._last_step = self.settings, length.steps
+        self._check_generator(model.net_g)
         sam: dict[str, Any] = {}
         both: dict[str, Any] = {}
         if s.sam_start is not None:
@@ -91,10 +100,25 @@ class SuperResolution(Task, ChecksData, Packs, Predicts, Reports):
             )
         return [Update("model", Objective(s), groups)]
 
+    def _check_generator(self, generator: nnx.Module) -> None:
+        if not self._is_converted:
+            return
+        s, side = self.settings, self.settings.data.patch_size
+        patches = jax.ShapeDtypeStruct((2, side, side, s.data.channels), jnp.float32)
+        shape = nnx.eval_shape(lambda model, x: model(x), generator, patches).shape[1:]
+        if shape != (wanted := (side * s.scale, side * s.scale, s.data.channels)):
+            raise UsageError(
+                f"'{s.model.name}' turns a patch of {side} pixels into an array of shape {shape}, "
+                f"but at a 'scale' of {s.scale} it must be {wanted}. Check the model's options."
+            )
+        if s.tile.size:
+            expect(generator, (s.tile.size, s.tile.size, s.data.channels), training=False)
+
     def examples(self, split: str, *, training: bool) -> Examples:
         s = self.settings
         if not training:
-            images = validation.ValidationImages.join(self._data.sets(split), s.scale)
+            crop = s.data.patch_size if self._is_converted else validation.CROP
+            images = validation.ValidationImages.join(self._data.sets(split), s.scale, crop)
             for pair in images.pairs:
                 if pair.gt:
                     check_size(s.metrics, pair.gt.label, min(pair.lq_size) * s.scale)

@@ -75,16 +75,18 @@ def upscale_all(
     scale: int,
     multiple: int,
     settings: TileSettings,
+    one_size: bool = False,
     finish: Callable[[int, Pixels], np.ndarray] = lambda index, rows: rows,
 ) -> Iterator[tuple[int, np.ndarray]]:
     """Each image's index and its float32 output. Those with tiles of one size come together.
 
     All processes must run it to its end. A batch has `eval_batch_size` tiles. `finish` gets the
     rows of an image as they are done, and may turn them into something that takes less memory.
+    With `one_size`, no smaller tiles are used.
     """
     groups: dict[tuple[int, int], list[_Plan]] = {}
     for index in range(len(images)):
-        plan = _plan(index, images.size(index), multiple, settings)
+        plan = _plan(index, images.size(index), multiple, settings, one_size)
         groups.setdefault((plan.rows.side, plan.columns.side), []).append(plan)
     for plans in groups.values():
         batches = runner.stream(forward, _Tiles(images, plans))
@@ -129,7 +131,9 @@ class _Plan(NamedTuple):
         return len(self.rows.starts) * len(self.columns.starts)
 
 
-def _plan(index: int, size: tuple[int, int], multiple: int, settings: TileSettings) -> _Plan:
+def _plan(
+    index: int, size: tuple[int, int], multiple: int, settings: TileSettings, one_size: bool = False
+) -> _Plan:
     """With the full, half or quarter tiles: whichever have the fewest pixels in all."""
 
     def fitted(length: int) -> int:
@@ -151,7 +155,8 @@ def _plan(index: int, size: tuple[int, int], multiple: int, settings: TileSettin
     if not settings.size:
         return _Plan(index, *(_Axis(n, fitted(n), fitted(n), [0]) for n in size))
     full = max(fitted(settings.size), fitted(settings.shared) + multiple)
-    laid = [[lay(n, fitted(-(-full // part))) for n in size] for part in (1, 2, 4)]
+    parts = (1,) if one_size else (1, 2, 4)
+    laid = [[lay(n, fitted(-(-full // part))) for n in size] for part in parts]
     plans = [_Plan(index, rows, columns) for rows, columns in laid if rows and columns]
     return min(plans, key=lambda plan: plan.tiles * plan.rows.side**2)
 

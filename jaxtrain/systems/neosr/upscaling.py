@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import scipy.ndimage
@@ -17,7 +18,7 @@ from jaxtrain.data.reading import raise_problems
 from jaxtrain.errors import UsageError
 from jaxtrain.systems.neosr.data.pictures import Picture, check_format, read_picture, write_picture
 from jaxtrain.systems.neosr.output_files import check_writable, png_files
-from jaxtrain.systems.neosr.tiling import TileSettings, upscale_all
+from jaxtrain.systems.neosr.tiling import upscale_all
 from jaxtrain.training.task import Forward, Runner
 
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
@@ -30,10 +31,9 @@ def upscale_files(
     output: Path,
     *,
     scale: int,
-    multiple: int,
-    settings: TileSettings,
     decode: Decoder,
     skip_broken: bool = False,
+    **tiling: Any,
 ) -> int:
     """Write to the file `output`, or to PNG files under it by their names. Returns how many."""
     targets, jobs = _choose_targets(files, output), []
@@ -64,7 +64,7 @@ def upscale_files(
 
     inputs = _Inputs(jobs, decode)
     for index, colours in upscale_all(
-        runner, forward, inputs, scale=scale, multiple=multiple, settings=settings, finish=finish
+        runner, forward, inputs, scale=scale, finish=finish, **tiling
     ):
         if is_primary():
             job = jobs[index]

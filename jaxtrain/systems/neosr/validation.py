@@ -22,7 +22,7 @@ from jaxtrain.systems.neosr.output_files import check_writable, first_foreign, p
 Metrics = Mapping[str, Callable[[np.ndarray, np.ndarray], float]]
 ImageScores = dict[str, str | float]
 
-_CROP = 48
+CROP = 48
 _PLACE = "'image_dir' or --output"
 
 
@@ -33,10 +33,11 @@ class ValidationImages:
     items: Sequence[tuple[str, WholeImages, int]]
     """The name of each image's set, that set, and the image's index there."""
     scale: int
+    crop: int = CROP
 
     @classmethod
-    def join(cls, sets: Mapping[str, WholeImages], scale: int) -> Self:
-        return cls([(name, s, i) for name, s in sets.items() for i in range(len(s))], scale)
+    def join(cls, sets: Mapping[str, WholeImages], scale: int, crop: int = CROP) -> Self:
+        return cls([(name, s, i) for name, s in sets.items() for i in range(len(s))], scale, crop)
 
     def __len__(self) -> int:
         return len(self.items)
@@ -99,10 +100,10 @@ class ValidationImages:
     def load(self, index: int, rng: np.random.Generator) -> Example:
         _, images, i = self.items[index]
         lq, gt = images.lq(i), images.gt(i)
-        corner = _busiest_corner(lq)
+        corner = _busiest_corner(lq, self.crop)
 
         def crop(image: np.ndarray, factor: int) -> np.ndarray:
-            top, left, side = corner[0] * factor, corner[1] * factor, _CROP * factor
+            top, left, side = corner[0] * factor, corner[1] * factor, self.crop * factor
             part = image[top : top + side, left : left + side]
             widths = (0, side - part.shape[0]), (0, side - part.shape[1]), (0, 0)
             return np.pad(part, widths, "symmetric")
@@ -162,14 +163,14 @@ def average(rows: Sequence[ImageScores]) -> dict[str, float]:
     return {key: float(np.mean(values)) for key, values in columns.items()} | {"count": len(rows)}
 
 
-def _busiest_corner(image: np.ndarray) -> tuple[int, int]:
+def _busiest_corner(image: np.ndarray, crop: int) -> tuple[int, int]:
     """Of the crop with the most detail. A smooth one would look alike by any method."""
 
     def detail(corner: tuple[int, int]) -> int:
-        part = image[corner[0] : corner[0] + _CROP, corner[1] : corner[1] + _CROP]
+        part = image[corner[0] : corner[0] + crop, corner[1] : corner[1] + crop]
         return int(np.abs(np.diff(part.astype(int), axis=0)).sum())
 
-    tops, lefts = (range(0, max(side - _CROP, 0) + 1, _CROP) for side in image.shape[:2])
+    tops, lefts = (range(0, max(side - crop, 0) + 1, crop) for side in image.shape[:2])
     return max(((top, left) for top in tops for left in lefts), key=detail)
 
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, Self, TypeVar
 
 import pydantic
 
@@ -14,6 +14,8 @@ from jaxtrain.config.tasks import find_task
 from jaxtrain.console import log
 from jaxtrain.data.normalising import Norm
 from jaxtrain.errors import UsageError
+from jaxtrain.models.registry import find_architecture
+from jaxtrain.plugins import is_plugin
 from jaxtrain.schema import Count, Fraction, NonNegative, Options, Several, Size
 
 _FOLDERS = {"model": "res/models", "data set": "res/datasets", "run": "res/run"}
@@ -28,7 +30,11 @@ File = TypeVar("File", bound=Options)
 
 
 class ModelFile(Options):
-    name: Literal["LeNet", "WGAN_GP"]
+    """It names one of the original's two models, or a classifier of the user's with its options."""
+
+    model_config = pydantic.ConfigDict(extra="allow")
+
+    name: str
     n_critic: Size | None = None
     lambda_gp: NonNegative | None = None
     bag_times: Count = 0
@@ -36,6 +42,21 @@ class ModelFile(Options):
     return_list: Several[str] = ()
     noise_times: Count = 0
     input_list: Several[str] = ()
+
+    @pydantic.model_validator(mode="after")
+    def _check_name(self) -> Self:
+        if self.name in _TASKS and self.model_extra:
+            raise ValueError(self.unknown_key(min(self.model_extra)))
+        if self.name not in _TASKS and not (is_plugin(self.name) or "/" in self.name):
+            raise ValueError(
+                f"'name' cannot be '{self.name}'. Give LeNet, WGAN_GP, timm/NAME, or your own "
+                "torch.nn.Module as module:attribute."
+            )
+        return self
+
+    @property
+    def task(self) -> str:
+        return _TASKS.get(self.name, "classification")
 
 
 class RunFile(Options):
@@ -131,7 +152,7 @@ def _read_three(recipe: str, overrides: Mapping[str, Any]) -> tuple[dict[str, An
         if getattr(run, key):
             log.warning(f"In '{paths[2]}': '{key}' is not applied, as in the original.")
     name = "-".join(paths[index].stem for index in (0, 2, 1))
-    values = {"task": _TASKS[model.name], "name": name} | _schedule(run)
+    values = {"task": model.task, "name": name} | _schedule(run)
     try:
         values |= _methods(model, run)
     except UsageError as error:
@@ -185,7 +206,7 @@ def _schedule(run: RunFile) -> dict[str, Any]:
 def _methods(model: ModelFile, run: RunFile) -> dict[str, Any]:
     game = model.model_dump(include={"n_critic", "lambda_gp"}, exclude_none=True)
     keys, inputs = list(model.return_list), list(model.input_list)
-    if model.name == "LeNet":
+    if model.task == "classification":
         if game:
             raise UsageError(f"'{min(game)}' is an option of WGAN_GP. Leave it out.")
         # Scores are averaged, and the class follows from them.
@@ -223,8 +244,8 @@ def _data(model: ModelFile, data: DataFile, path: Path, is_elsewhere: bool) -> d
     values: dict[str, Any] = {"fold_kind": "contiguous", "fold_split": "all"}
     values["folds"] = 0 if is_mnist else folds
     sections = data.sections or parts[0].sections
-    if model.name == "LeNet":
-        return values | _images(data.norm, sections, common, path)
+    if model.task == "classification":
+        return values | _images(model, data.norm, sections, common, path)
     if (target := sections.get("target")) and target.shape == (1,):
         raise UsageError(
             f"In '{path}': the target is a label, which WGAN-GP cannot generate. Give a data set "
@@ -243,17 +264,27 @@ def _data(model: ModelFile, data: DataFile, path: Path, is_elsewhere: bool) -> d
 
 
 def _images(
-    norm: Norm | None, sections: Mapping[str, SectionEntry], common: dict[str, Any], path: Path
+    file: ModelFile,
+    norm: Norm | None,
+    sections: Mapping[str, SectionEntry],
+    common: dict[str, Any],
+    path: Path,
 ) -> dict[str, Any]:
     source, target = (sections.get(name, SectionEntry()) for name in ("source", "target"))
     if source.width != source.height:
-        raise UsageError(f"In '{path}': LeNet takes square images. Make 'width' equal 'height'.")
-    model = {"name": "lenet", "img_size": source.width or 28, "in_chans": source.time or 1}
+        raise UsageError(
+            f"In '{path}': the model takes square images. Make 'width' equal 'height'."
+        )
+    name = "lenet" if file.name == "LeNet" else file.name
+    sizes = {"img_size": source.width or 28, "in_chans": source.time or 1}
+    sizes |= {"num_classes": target.classes} if target.classes else {}
+    known = find_architecture(name).options.model_fields
+    model = {"name": name} | {key: size for key, size in sizes.items() if key in known}
     limits = source.lower or 0.0, 255.0 if source.upper is None else source.upper
     scaling = {"norm": norm, "limits": limits} if norm else {"mean": 0.0, "std": 1 / 255}
     whole = {"scale": (1.0, 1.0), "ratio": (1.0, 1.0), "crop_pct": 1.0, "interpolation": "bilinear"}
     return {
-        "model": model | ({"num_classes": target.classes} if target.classes else {}),
+        "model": model | (file.model_extra or {}),
         "data": common | scaling | whole,
         "best_metric": "accuracy",
         "figures": ("image_grid",),

@@ -18,7 +18,6 @@ from jaxtrain.data.loading import ImageExamples
 from jaxtrain.errors import UsageError
 from jaxtrain.layers.probe import NO_PROBE, Probe
 from jaxtrain.layers.standard import at_least_float32
-from jaxtrain.models.registry import find_architecture
 from jaxtrain.results.tables import Row
 from jaxtrain.systems.subspaces import fitting, metrics
 from jaxtrain.systems.subspaces.checkpoints import SubspacesLayout
@@ -46,7 +45,7 @@ class Subspaces(AttributeData):
 
     def __init__(self, settings: Any, description: Mapping[str, Any] | None = None) -> None:
         super().__init__(settings, description)
-        is_dinov2 = find_architecture(settings.model.name).build is DINOv2
+        is_dinov2 = settings.model.architecture.build is DINOv2
         self.checkpoint_layout = SubspacesLayout(is_dinov2)
         s = self.settings
         self._loss = jax.jit(partial(nuclear_loss, kernel=s.kernel, alpha=s.alpha, beta=s.beta))

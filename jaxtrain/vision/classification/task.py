@@ -15,8 +15,8 @@ from jaxtrain.data.examples import BROKEN
 from jaxtrain.data.joining import ORIGIN
 from jaxtrain.data.loading import ImageExamples
 from jaxtrain.errors import UsageError
+from jaxtrain.interop.graphs.module import expect
 from jaxtrain.layers.probe import Probe
-from jaxtrain.models.registry import find_architecture
 from jaxtrain.training.capabilities import Report
 from jaxtrain.training.groups import create_group
 from jaxtrain.training.task import (
@@ -50,7 +50,7 @@ class Classification(ClassifierData):
 
     def __init__(self, settings: Any, description: Mapping[str, Any] | None = None) -> None:
         super().__init__(settings, description)
-        architecture = find_architecture(settings.model.name)
+        architecture = settings.model.architecture
         self._diagnostics = architecture.diagnostics
         if architecture.checkpoint_layout:
             self.checkpoint_layout = architecture.checkpoint_layout(settings)
@@ -65,6 +65,8 @@ class Classification(ClassifierData):
         return self.settings.model.create(rngs, num_classes=outputs)
 
     def updates(self, model: nnx.Module, length: RunLength) -> Sequence[Update]:
+        prep = self.preprocessing
+        expect(model, (prep.size, prep.size, prep.channels), training=True)
         group = create_group("model", self.settings.optimizer, model, length)
         return [Update("model", self.loss, [group])]
 
@@ -134,6 +136,11 @@ class Classification(ClassifierData):
             raise UsageError(
                 f"The model gives an output of shape {logits.shape}, but classification needs "
                 "(batch, classes). If it has 'model.global_pool', set that to 'avg'."
+            )
+        if logits.shape[1] < len(self.classes):
+            raise UsageError(
+                f"The model has {logits.shape[1]} outputs, but the data have {len(self.classes)} "
+                "classes. Give its last layer an output for each."
             )
         return logits.astype(jnp.promote_types(logits.dtype, jnp.float32))
 

@@ -34,7 +34,8 @@ class Preprocessing(Options):
     @classmethod
     def from_settings(cls, data: ImageSettings, model: ModelSettings) -> Self:
         options = model.resolved()
-        size, channels = options.get("img_size", data.image_size or 224), options.get("in_chans", 3)
+        size = options.get("img_size") or data.image_size or 224
+        channels = options.get("in_chans") or 3
         if data.image_size not in (None, size):
             raise UsageError(
                 f"'data.image_size' is {data.image_size}, but the model takes {size} pixels. "

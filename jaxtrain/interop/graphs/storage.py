@@ -1,0 +1,79 @@
+"""Conversions as one `.npz` file: a JSON text, and the arrays that it refers to by number.
+
+Reading it runs no code. A node can only name an entry of the interpreter's tables.
+"""
+
+import json
+import zlib
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+from zipfile import BadZipFile
+
+import numpy as np
+
+from jaxtrain.errors import UsageError, abridge, headline
+from jaxtrain.interop.graphs.conversion import Conversion, Origin
+from jaxtrain.interop.graphs.graph import Entry, Graph, Node, Ref
+from jaxtrain.interop.graphs.interpreter import find_operator
+
+if TYPE_CHECKING:
+    from jaxtrain.interop.graphs.source import Source
+
+
+def write_conversions(path: Path, conversions: Sequence[Conversion]) -> None:
+    arrays: list[np.ndarray] = []
+
+    def encode(value: Any) -> Any:
+        if isinstance(value, np.ndarray):
+            arrays.append(value)
+            return {"$array": len(arrays) - 1}
+        return {"$ref": value.name} if isinstance(value, Ref) else vars(value)
+
+    listed = [
+        {
+            "origin": conversion.origin,
+            "entries": conversion.entries,
+            "graphs": [(*key, graph) for key, graph in list(conversion.graphs.items())],
+        }
+        for conversion in conversions
+    ]
+    text = np.frombuffer(json.dumps(listed, default=encode).encode(), np.uint8)
+    np.savez_compressed(path, *arrays, json=text)
+
+
+def read_conversions(path: Path, create: Callable[[Origin, int], "Source"]) -> list[Conversion]:
+    """`create` is called only if a graph is missing, or new weights are to be drawn."""
+    try:
+        with np.load(path, allow_pickle=False) as file:
+            listed = json.loads(file["json"].tobytes(), object_hook=partial(_decode, file))
+        conversions = [_conversion(create, **stored) for stored in listed]
+    except (ValueError, TypeError, KeyError, EOFError, BadZipFile, zlib.error) as error:
+        raise UsageError(f"'{path}' does not hold graphs ({headline(error)}).") from None
+    graphs = (graph for conversion in conversions for graph in conversion.graphs.values())
+    operators = {node.operator for graph in graphs for node in graph.nodes}
+    if unknown := sorted(name for name in operators if not find_operator(name)):
+        raise UsageError(
+            f"'{path}' has operators that jaxtrain lacks: {abridge(unknown)}. Upgrade."
+        )
+    return conversions
+
+
+def _decode(arrays: Any, value: dict[str, Any]) -> Any:
+    if "$array" in value:
+        return arrays[f"arr_{value['$array']}"]
+    return Ref(value["$ref"]) if "$ref" in value else value
+
+
+def _conversion(create: Any, origin: Any, entries: Any, graphs: Any) -> Conversion:
+    origin = Origin(**origin)
+    return Conversion(
+        partial(create, origin),
+        origin,
+        [Entry(**entry | {"shape": tuple(entry["shape"])}) for entry in entries],
+        {
+            (tuple(shape), training): Graph(**g | {"nodes": [Node(**n) for n in g["nodes"]]})
+            for shape, training, g in graphs
+        },
+    )

@@ -1,0 +1,44 @@
+"""Any of timm's architectures, named `timm/NAME`."""
+
+from typing import Any
+
+from jaxtrain.errors import UsageError, suggest
+from jaxtrain.models.architecture import Architecture
+from jaxtrain.models.torch_modules import Builder, OpenOptions, require
+from jaxtrain.schema import Count, Size
+
+PREFIX = "timm/"
+
+# A stored run may name any options, and these would read files or reach the network.
+_REFUSED = ("pretrained", "checkpoint_path", "cache_dir")
+
+
+class _Options(OpenOptions):
+    img_size: Size = 224
+    in_chans: Size = 3
+    num_classes: Count = 1000
+
+
+def find(name: str) -> Architecture:
+    timm, own = require("timm", name), name.removeprefix(PREFIX)
+    if own not in (known := timm.list_models()):
+        hint = f"For its weights, set 'init_from' to hf://{name}." if "." in own else ""
+        close = suggest(own, known)
+        raise UsageError(
+            f"timm has no model '{own}'. "
+            + (hint or (close if close.startswith("Did") else "See timm.list_models()."))
+        )
+    published = timm.models.get_pretrained_cfg(own)
+    size = published.input_size[-1] if published else 224
+
+    def create(img_size: int, **options: Any) -> Any:
+        if taken := [key for key in options if key.startswith(_REFUSED)]:
+            raise UsageError(f"'{taken[0]}' is no option here. Name the weights in 'init_from'.")
+        try:
+            return timm.create_model(own, img_size=img_size, **options)
+        except TypeError as error:
+            if "img_size" not in str(error):
+                raise
+            return timm.create_model(own, **options)  # it takes any size
+
+    return Builder(name, create, {"img_size": size}).architecture(_Options)

@@ -1,0 +1,77 @@
+"""A converted PyTorch module against itself."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import torch
+from flax import nnx
+
+from jaxtrain.errors import UsageError
+from jaxtrain.interop.graphs.interpreter import ConversionError
+from jaxtrain.interop.graphs.module import to_torch
+from jaxtrain.interop.graphs.proof import default_dtype, disturbed
+from jaxtrain.interop.layout import CheckpointLayout
+from jaxtrain.interop.state_dict import load_state_dict
+from jaxtrain.models import spandrel_models
+from jaxtrain.models.settings import ModelSettings
+from jaxtrain.systems.neosr.settings import implied_options
+from jaxtrain.training.state import Skeleton, split_arrays
+from parity.compiling import jit
+from parity.layers import to_numpy
+from parity.pair import Pair, check_bfloat16, check_round_trip, full_precision
+from parity.report import GRADIENT_BOUND, OUTPUT_BOUND, Check, Report, above_noise, relative_error
+
+_PATCH, _SCALE = 32, 4  # for an upscaler
+_FIXED_PATCHES = {"spandrel/IPT": 48}
+
+
+def check_converted(values: Mapping[str, Any], checkpoint: Path | None = None) -> Report:
+    """The proof that every run makes in float64, and then the types that it trains in.
+
+    `values` has the keys of a config's `model` group.
+    """
+    settings = ModelSettings.parse(values)
+    options, name = settings.resolved(), settings.name
+    is_upscaler = name.startswith(spandrel_models.PREFIX) or settings.architecture.usual_size
+    model: Any = settings.create(nnx.Rngs(0), **implied_options(_SCALE, 3) if is_upscaler else {})
+    side = _FIXED_PATCHES.get(name, _PATCH) if is_upscaler else options.get("img_size") or 224
+    shape = 3 if is_upscaler else options.get("in_chans") or 3, side, side
+    if checkpoint:
+        snapshot = CheckpointLayout().read(checkpoint)
+        try:
+            load_state_dict(model, snapshot.weights or snapshot.ema)
+        except UsageError as error:
+            raise UsageError(f"'{checkpoint}': {error}") from None
+    try:
+        model.conversion.graph(shape, training=True)
+    except ConversionError as error:
+        return Report(name, obstacle=str(error))
+    checks = [
+        Check(f"{what} (float64)", error, GRADIENT_BOUND if what == "gradients" else OUTPUT_BOUND)
+        for what, error in model.conversion.errors.items()
+    ]
+
+    rng, reference = np.random.default_rng(0), to_torch(model)
+    reference = reference if checkpoint else disturbed(reference, rng).float()
+    images = rng.random((2, *shape), np.float32)
+    pair = Pair.load(reference, model, (torch.tensor(images),), (np.moveaxis(images, 1, -1),))
+    with full_precision():
+        if not model.conversion.graph(shape, training=False).draws:  # or no two outputs are equal
+            checks += [_check_float32(pair), check_bfloat16(pair)]
+    return Report(name, [*checks, check_round_trip(pair)])
+
+
+def _check_float32(pair: Pair) -> Check:
+    with torch.no_grad():
+        expected = to_numpy(pair.reference(*pair.torch_inputs))
+        wide, inputs = pair.torch_copy(torch.float64)
+        with default_dtype(torch.float64):
+            exact = to_numpy(wide(*inputs))
+    skeleton = Skeleton(pair.model)
+    forward = jit(lambda arrays, x: skeleton.bind(*arrays, jax.random.key(0))(x))
+    ours = np.asarray(forward(split_arrays(pair.model), *pair.inputs))
+    error = relative_error(np.moveaxis(ours, -1, 1) if ours.ndim == 4 else ours, expected)
+    return Check("outputs", error, above_noise(OUTPUT_BOUND, relative_error(expected, exact)))
