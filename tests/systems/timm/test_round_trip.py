@@ -1,5 +1,8 @@
 """An epoch in timm, one here and one in timm again make the run that timm makes alone."""
 
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 import timm
@@ -110,9 +113,9 @@ class Timm:
             images = (torch.tensor(batch["image"]) / 255 - mean) / std
             yield images.permute(0, 3, 1, 2).contiguous(), torch.tensor(batch["label"]).long()
 
-    def save(self):
+    def save(self, scaler=None):
         ema = self.ema if self.args.model_ema else None
-        saver = timm.utils.CheckpointSaver(self.model, self.optimizer, self.args, ema)
+        saver = timm.utils.CheckpointSaver(self.model, self.optimizer, self.args, ema, scaler)
         saver.save_checkpoint(self.epoch - 1, metric=10.0)
 
 
@@ -188,6 +191,33 @@ def test_the_step_of_sgd_follows_from_its_epochs_and_the_data(capsys):
     assert bring("--overwrite", "--config.data.source=absent") == 0
     assert RunFolder("run").steps() == [0]
     assert "import it again with the data" in capsys.readouterr().err
+
+
+def test_the_loss_scale_moves_both_ways():
+    reference = first_epoch(RUNS["vit"] | {"amp": True})
+    before, after = timm.utils.NativeScaler("cpu"), timm.utils.NativeScaler("cpu")
+    before.load_state_dict(before.state_dict() | {"scale": 512.0, "_growth_tracker": 7})
+    reference.save(before)
+    assert bring() == 0
+    assert tiny.command("export", "run", "--output=back.pth.tar") == 0
+    timm.models.resume_checkpoint(reference.model, "back.pth.tar", loss_scaler=after)
+    assert after.state_dict() == before.state_dict()
+
+
+@pytest.mark.slow
+def test_a_converted_model_with_layer_decay_resumes_without_timm():
+    images, labels = digits()["train"]
+    np.savez("digits.npz", images=images, labels=labels)
+    write(**COMMON | RUNS["convnext"] | {"data_dir": "digits.npz", "val_split": "", "epochs": 2})
+    assert tiny.command("train", "--workdir=run", *QUIET) == 0
+    unbroken = tiny.losses("run")
+    tiny.rewind("run", UPDATES)
+    code = (
+        "import sys, jaxtrain; jaxtrain.train(jaxtrain.load_config('run/config.json'), 'run'); "
+        "assert not {'timm', 'torch'} & sys.modules.keys()"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True)
+    assert tiny.losses("run") == unbroken
 
 
 def test_a_task_of_several_networks_has_no_such_checkpoint(capsys):
