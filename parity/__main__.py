@@ -12,6 +12,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from jaxtrain.backends.cuda import driver
 from jaxtrain.commands.arguments import Parser, read_overrides
 from jaxtrain.commands.run_arguments import positive
 from jaxtrain.errors import ReportedError, UsageError
@@ -20,6 +21,7 @@ from parity.report import Report, format_checks
 
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
+    driver.skip_idle_plugin()
     try:
         return _recorded(words[1:]) if words[:1] == ["recorded"] else _live(words)
     except ReportedError as error:

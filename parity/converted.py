@@ -25,7 +25,44 @@ from parity.pair import Pair, check_bfloat16, check_round_trip, full_precision
 from parity.report import GRADIENT_BOUND, OUTPUT_BOUND, Check, Report, above_noise, relative_error
 
 _PATCH, _SCALE = 32, 4  # for an upscaler
-_FIXED_PATCHES = {"spandrel/IPT": 48}
+_FIXED_PATCHES = {"spandrel/IPT": 48, "spandrel/AuraSR": 64}
+
+_GROUPS = {"depths": (2,), "num_heads": (2,), "embed_dim": 24}
+_SHALLOW: dict[str, dict[str, Any]] = {
+    "ATD": _GROUPS | {"category_size": 64, "num_tokens": 16},
+    "AuraSR": {"dim": 8, "attn_depths": (1,) * 5, "mid_attn_depth": 1, "self_attn_heads": 2},
+    "CRAFT": {"depths": (2,), "num_heads": (6,)},
+    "Compact": {"num_conv": 4},
+    "DAT": {"depth": (4,), "num_heads": (2,), "embed_dim": 32, "img_size": _PATCH},
+    "DCTLSA": {},
+    "DITN": {"ITL_blocks": 1, "SAL_blocks": 1},
+    "DRCT": _GROUPS | {"gc": 8},
+    "ESRGAN": {"num_blocks": 1},
+    "FDAT": {"num_groups": 1, "depth_per_group": 1, "embed_dim": 32},
+    "GRL": {"depths": (4,), "num_heads_window": (2,), "num_heads_stripe": (2,), "embed_dim": 24},
+    "HAT": _GROUPS | {"squeeze_factor": 6},
+    "IPT": {"num_layers": 1, "n_feats": 16},
+    "MMRealSR": {"num_block": 1, "num_blocks": (1,) * 4, "num_feats": (16,) * 4},
+    "MoESR": {"n_blocks": 1, "n_block": 1},
+    "MoSR": {"n_block": 2},
+    "OmniSR": {},
+    "PLKSR": {"n_blocks": 2},
+    "RCAN": {"n_resgroups": 2, "n_resblocks": 2},
+    "RGT": {"depth": (4,), "num_heads": (2,), "embed_dim": 32, "img_size": _PATCH},
+    "RealCUGAN": {},
+    "RealPLKSR": {"n_blocks": 2, "dysample": True},
+    "SAFMN": {"n_blocks": 2},
+    "SPAN": {},
+    "SeemoRe": {"num_layers": 1},
+    "SwiftSRGAN": {"num_blocks": 2},
+    "Swin2SR": _GROUPS,
+    "SwinIR": _GROUPS,
+}
+SMALL_UPSCALERS = {
+    spandrel_models.PREFIX + name: {"name": spandrel_models.PREFIX + name, **options}
+    for name, options in _SHALLOW.items()
+}
+"""spandrel's architectures that enlarge, with each kind of layer but fewer repeats of it."""
 
 
 def check_converted(values: Mapping[str, Any], checkpoint: Path | None = None) -> Report:

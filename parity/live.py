@@ -20,7 +20,7 @@ from jaxtrain.systems.dnw.models.options import ImageOptions
 from jaxtrain.systems.neosr.models import ARCHITECTURES as SUPERRES
 from jaxtrain.training.sharded_model import outline
 from parity import classifiers, dnw, superres
-from parity.converted import check_converted
+from parity.converted import SMALL_UPSCALERS, check_converted
 from parity.pretrained import check_pretrained
 from parity.report import Report
 from parity.subject import check_subject
@@ -56,13 +56,16 @@ def _comparison(
     if arguments.config:
         named = {"model.name": name} if name else {}
         model = load_config(arguments.config, {**named, **overrides}).model.to_dict()
+    elif name in SMALL_UPSCALERS and not described:
+        model = SMALL_UPSCALERS[name]
     elif name in SMALL_MODELS and not (described and name in list_models()):
         model = _override(SMALL_MODELS[name], overrides)
     else:
         model = _override({"name": name}, overrides)
 
     check = _prepare(model, arguments)
-    title = f"{name} (small)" if model == SMALL_MODELS.get(name or "") else model["name"]
+    is_small = len(model) > 1 and model == (SMALL_MODELS | SMALL_UPSCALERS).get(name or "")
+    title = f"{name} (small)" if is_small else model["name"]
 
     def run() -> Report:
         log.info(f"Compiling and comparing {title} ...")

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import timm
 import torch
 from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 from torch import Tensor, nn
@@ -81,8 +82,12 @@ def _create_model(config: dict[str, Any], weights: dict[str, np.ndarray]) -> nn.
             if hasattr(module, "drop_prob"):  # off on both sides, so that the losses compare
                 module.drop_prob = 0.0  # type: ignore[assignment]
         return model
-    kind = dnw.WiredClassifier if "prune_rate" in options else classifiers.Classifier
-    model = kind(options).create_reference()
+    if options["name"].startswith("timm/"):
+        own = options["name"].removeprefix("timm/")
+        model = timm.create_model(own, num_classes=options["num_classes"])
+    else:
+        kind = dnw.WiredClassifier if "prune_rate" in options else classifiers.Classifier
+        model = kind(options).create_reference()
     model.load_state_dict({name: torch.from_numpy(array) for name, array in weights.items()})
     return model
 

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-_MOST_TAPS = 25  # each is an operation of its own, which takes time to compile
+_MOST_TAPS = 49  # each is an operation of its own, which takes time to compile
 
 
 def choose(lhs: Any, rhs: Any, out: Any, params: dict[str, Any]) -> Any:
