@@ -42,6 +42,7 @@ class Builder:
     factory: Callable[..., Any]
     preset: Mapping[str, Any] = field(default_factory=dict)
     conversions: list[Conversion] = field(default_factory=list)
+    is_stored: bool = False
 
     def architecture(self, options: type[Options]) -> Architecture:
         return Architecture(self, options, self.preset)
@@ -88,7 +89,15 @@ class Builder:
             return known
         defaults = {name: own.default for name, own in type(options).model_fields.items()}
         origin = Origin(self.name, key, _as_json(defaults), _as_json(self.preset))
-        self.conversions.append(Conversion(partial(self.source, chosen), origin))
+        try:
+            self.conversions.append(Conversion(partial(self.source, chosen), origin))
+        except UsageError as error:
+            if not self.is_stored:
+                raise
+            raise UsageError(
+                f"The run has graphs only for the options {self.conversions[0].origin.options} of "
+                f"'{self.name}'. Others need PyTorch and the module again. {error}"
+            ) from None
         return self.conversions[-1]
 
 
@@ -151,7 +160,7 @@ def from_module(module: Any) -> tuple[str, Architecture]:
 def from_stored(conversions: Sequence[Conversion], factory: Callable[..., Any]) -> Architecture:
     """One name's conversions, out of a checkpoint. `factory` serves any other options."""
     origin = conversions[0].origin
-    builder = Builder(origin.name, factory, origin.preset, list(conversions))
+    builder = Builder(origin.name, factory, origin.preset, list(conversions), is_stored=True)
     return builder.architecture(_schema(origin.defaults, is_open=True))
 
 

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from flax import nnx
+from timm.models.vision_transformer import Block
 from torch import nn
 from torch.nn import functional as F  # noqa: N812
 
@@ -48,6 +49,10 @@ def attention(x, **options):
     return F.scaled_dot_product_attention(q, q.flip(2), q * 2, **options)
 
 
+def sample(x, **options):
+    return F.grid_sample(x, 2 * x[:, :2].permute(0, 2, 3, 1), **{"align_corners": False} | options)
+
+
 def without_gradient(net, x):
     with torch.no_grad():
         scale = x.mean()
@@ -66,6 +71,7 @@ MODULES = {
     "convolutions": lambda: calling(
         nn.Conv2d(4, 6, (3, 2), 2, 1, dilation=(2, 1), groups=2),
         nn.Conv2d(4, 4, 3, padding=1, groups=4, padding_mode="reflect"),
+        nn.Conv2d(4, 2, (2, 3), (2, 3)),
         nn.ConvTranspose2d(4, 6, 3, 2, 1, output_padding=1, groups=2),
         nn.utils.parametrizations.spectral_norm(nn.Conv2d(4, 2, 1)),
     ),
@@ -75,6 +81,8 @@ MODULES = {
         nn.AvgPool2d(3, 2, 1, ceil_mode=True),
         nn.AvgPool2d(3, 2, 1, ceil_mode=True, count_include_pad=False),
         nn.AdaptiveAvgPool2d((3, 4)),
+        nn.AdaptiveMaxPool2d((7, 5)),
+        nn.AdaptiveMaxPool2d(3),
     ),
     "norms": lambda: calling(
         nn.BatchNorm2d(4), nn.GroupNorm(2, 4), nn.LayerNorm((7, 10)), nn.InstanceNorm2d(4)
@@ -95,7 +103,20 @@ MODULES = {
     "indexing": lambda: of_maps(
         lambda x: F.pad(x, (1, -2, 0, 1), value=0.5).roll((1, -2), (2, 3))[:, 1:, ::2],
         lambda x: x[:, torch.tensor([2, 0, 2])].topk(2, dim=1).values.cumsum(-1),
-        lambda x: F.unfold(x, 3, padding=1),
+        lambda x: F.unfold(x, (3, 2), dilation=(1, 2), padding=1, stride=(2, 1)),
+        lambda x: x.unfold(2, 3, 2).sort(1, descending=True).values,
+        lambda x: x.scatter(1, x.argsort(1), x * x).scatter_add(3, (x > 0).long(), x),
+    ),
+    "sampling": lambda: of_maps(
+        lambda x: sample(x),
+        lambda x: sample(x, padding_mode="border", align_corners=True),
+        lambda x: sample(x, mode="nearest"),
+        lambda x: F.interpolate(x, (3, 4), mode="bicubic", antialias=True),
+        lambda x: torch.fft.irfft2(torch.fft.rfft2(x, norm="ortho") * 2, (7, 10)),
+        lambda x: torch.fft.fft(x).abs(),
+    ),
+    "a transformer": lambda: Net(
+        lambda net, x: net.block(x.flatten(2).mT), block=Block(4, 2, qkv_bias=True, drop_path=0.2)
     ),
     "attention": lambda: of_maps(
         attention,
@@ -106,7 +127,9 @@ MODULES = {
     "no_grad": lambda: Net(without_gradient),
     "tied": tied,
     "a fixed batch": lambda: Net(
-        lambda net, x: net.drop(x).view(int(x.shape[0]), -1), drop=nn.Dropout()
+        lambda net, x: net.drop(x * net.norm(x.mean((2, 3), True))).view(int(x.shape[0]), -1),
+        drop=nn.Dropout(),
+        norm=nn.BatchNorm2d(4),
     ),
 }
 
@@ -151,11 +174,11 @@ class Reversed(torch.autograd.Function):
         (lambda _, x: x * random.random(), "Python's or NumPy's random numbers"),
         (lambda _, x: x if x.sum() > 0 else -x, "values decide its control flow"),
         (lambda _, x: x * x[x > 0].sum(), "values decide a shape"),
-        (lambda net, x: net.pool(x), r"at 'pool'.*lacks the operator 'aten\.adaptive_max_pool2d"),
+        (lambda net, x: net.pool(x), r"at 'pool'.*lacks the operator 'aten\.avg_pool3d"),
         (lambda _, x: (x, x + 1), "2 outputs"),
         (lambda _, x: (x - x.mean(0)).view(int(x.shape[0]), -1), "its 'output' differs"),
     ],
 )
 def test_what_would_differ_is_refused(function, message):
     with pytest.raises(jaxtrain.UsageError, match=message):
-        convert(Net(function, pool=nn.AdaptiveMaxPool2d(3)))
+        convert(Net(function, pool=nn.AvgPool3d(2)))

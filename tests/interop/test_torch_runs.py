@@ -1,15 +1,32 @@
 """Converted modules in the trainer."""
 
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
 import numpy as np
 import pytest
+import spandrel
 import timm
 import torch
+from flax import nnx
+from ml_collections import ConfigDict
+from PIL import Image
 from safetensors.torch import load_file
 from torch import nn
 
 import jaxtrain
+from jaxtrain.config.tasks import create_task
 from jaxtrain.runs.opening import open_run
+from jaxtrain.runs.stored_models import models_to_train
+from jaxtrain.training.plan import Plan
+from parity.__main__ import main as parity
 from tests import tiny
+from tests.conftest import ROOT
 
 
 class Small(nn.Sequential):
@@ -68,15 +85,201 @@ def test_the_seed_decides_the_first_weights_and_freezing_holds_the_statistics():
 
 
 @pytest.mark.slow
-def test_a_timm_model_trains_and_its_checkpoint_goes_both_ways():
-    flags = tiny.flags(CONVNEXT, checkpoint_every=3)
-    assert tiny.command("train", *flags, "--workdir=whole") == 0
-    assert tiny.command("export", "whole", "--step=3", "--output=half.pt") == 0
-    module = timm.create_model("convnext_atto", depths=(1,) * 4, dims=(8,) * 4, num_classes=10)
-    module.load_state_dict(torch.load("half.pt")["model"])
-    assert tiny.command("import", "half.pt", *flags, "--workdir=run") == 0
-    assert tiny.command("train", *flags, "--workdir=run") == 0
-    assert tiny.losses("run") == tiny.losses("whole")[3:]
+def test_a_convnext_from_pytorch_continues_here_and_goes_back_with_the_same_losses():
+    plain = {"schedule": "constant", "warmup_fraction": 0.0, "clip_grad": None, "lr": 1e-3}
+    plain |= {"no_decay": (), "decay_vectors": True, "beta2": 0.999, "weight_decay": 0.01}
+    values = CONVNEXT | {f"optimizer.{key}": value for key, value in plain.items()}
+    values |= {"model.drop_path_rate": 0.0, "steps": 8, "data.transforms": "pillow"}
+    plan = Plan(create_task(tiny.config(values).to_dict()))
+    with plan.batches(range(12)) as batches:
+        batches = [jax.device_get(plan.task.normalised(batch)) for batch in batches]
+
+    def create():
+        torch.manual_seed(0)
+        module = timm.create_model("convnext_atto", depths=(1,) * 4, dims=(8,) * 4, num_classes=10)
+        return module, torch.optim.AdamW(module.parameters())
+
+    def train(module, optimizer, batches):
+        for batch in batches:
+            logits = module(torch.tensor(batch["image"]).permute(0, 3, 1, 2))
+            loss = nn.functional.cross_entropy(logits, torch.tensor(batch["label"]).long())
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+            yield loss.item()
+
+    unbroken = list(train(*create(), batches))
+    module, optimizer = create()
+    there = list(train(module, optimizer, batches[:4]))
+    torch.save({"model": module.state_dict(), "optimizer": optimizer.state_dict()}, "four.pt")
+    assert tiny.command("import", "four.pt", *tiny.flags(values), "--workdir=run") == 0
+    assert tiny.command("train", *tiny.flags(values), "--workdir=run") == 0
+    assert tiny.command("export", "run", "--output=eight.pt") == 0
+    (module, optimizer), saved = create(), torch.load("eight.pt")
+    module.load_state_dict(saved["model"])
+    optimizer.load_state_dict(saved["optimizer"])
+    back = list(train(module, optimizer, batches[8:]))
+    np.testing.assert_allclose([*there, *tiny.losses("run"), *back], unbroken, rtol=1e-5)
+
+
+WITHOUT_TORCH = """
+import sys
+from jaxtrain.commands import main
+
+sys.modules["torch"] = sys.modules["tests"] = None
+for words in sys.argv[1:]:
+    main(words.split())
+"""
+
+
+def without_torch(*commands):
+    """On two devices, as someone who has neither torch nor the module, and did not make the run."""
+    own = {"XDG_STATE_HOME": str(Path("other").resolve()), "PYTHONPATH": str(ROOT)}
+    own |= {"JAX_NUM_CPU_DEVICES": "2", "XLA_FLAGS": ""}
+    words = [sys.executable, "-c", WITHOUT_TORCH, *commands]
+    return subprocess.run(words, env=os.environ | own, capture_output=True, text=True)
+
+
+@pytest.mark.slow
+def test_a_run_needs_neither_torch_nor_the_code():
+    jaxtrain.train(tiny.config(SMALL, checkpoint_every=10), "whole")
+    tiny.rewind(shutil.copytree("whole", "run"), 10)
+    Image.new("RGB", (9, 20)).save("a.png")
+    done = without_torch(
+        "train --config=run/config.json --workdir=run --trust_code",
+        "evaluate run",
+        "predict run a.png --output=a.csv",
+        "export run --output=a.pt",
+        "evaluate run --config.model.img_size=9",
+    )
+    assert "continues with its graphs" in done.stderr
+    np.testing.assert_allclose(tiny.losses("run"), tiny.losses("whole"), rtol=1e-4)
+    assert json.loads(done.stdout.splitlines()[-1])["count"] == 355
+    assert Path("a.csv").exists() and Path("a.pt").exists()
+    assert done.returncode == 2
+    assert "graphs only for the options" in done.stderr
+    assert "--trust_code" in done.stderr.splitlines()[-1]
+
+
+@pytest.mark.slow
+def test_an_upscaler_of_spandrel_predicts_any_size_without_torch():
+    config = tiny.config(tiny.SUPERRES, model__name="spandrel/Compact")
+    assert jaxtrain.train(config, "run")["last"]["psnr"] > 10
+    Path("in").mkdir()
+    rng = np.random.default_rng(0)
+    for size in ((5, 7), (45, 70)):
+        Image.fromarray(rng.integers(256, size=(*size, 3), dtype=np.uint8)).save(
+            f"in/{size[0]}.png"
+        )
+    done = without_torch(
+        "predict run in --output=out",
+        "export run --output=a.safetensors",
+        "predict run in --output=whole --config.tile.size=0",
+    )
+    assert "Inputs of 3 × 5 × 7 need PyTorch" in done.stderr, done.stderr
+    upscaler = spandrel.ModelLoader().load_from_file("a.safetensors").eval()
+    for path in Path("in").iterdir():
+        image = torch.tensor(np.array(Image.open(path))).permute(2, 0, 1)[None] / 255
+        expected = 255 * upscaler(image)[0].permute(1, 2, 0)
+        if path.stem == "45":  # the other is smaller than what a pixel sees
+            np.testing.assert_allclose(Image.open("out" / Path(path.name)), expected, atol=0.51)
+        assert Image.open("out" / Path(path.name)).size == expected.shape[1::-1]
+
+
+def test_a_ready_module_trains_from_its_own_weights_and_is_left_alone():
+    module, config = Small(10), tiny.config(keep_initial=True, steps=2)
+    before = module[0].weight.detach().clone()
+    jaxtrain.train(config, "run", model=module)
+    np.testing.assert_array_equal(tiny.saved_arrays("run", 0)["params/0.weight"], before)
+    assert not np.array_equal(tiny.saved_arrays("run")["params/0.weight"], before)
+    assert torch.equal(module[0].weight, before)
+    assert jaxtrain.train(jaxtrain.load_config("run/config.json"), "run")["finished"]
+    with pytest.raises(jaxtrain.UsageError, match="other settings"):
+        jaxtrain.train(config, "run", model=Small(10, width=2))
+    with pytest.raises(jaxtrain.UsageError, match="2 outputs, but the data have 10"):
+        jaxtrain.train(config, "few", model=Small(2))
+
+
+class Needy(nn.Sequential):
+    def __init__(self, num_classes, width):
+        super().__init__(nn.Flatten(), nn.Linear(64, width), nn.Linear(width, num_classes))
+
+
+def test_the_experiment_runners_model_file_may_name_a_module():
+    files = {
+        "model": {"name": f"{__name__}:Needy", "width": 5},
+        "data": {"name": "digits", "source": {"width": 8, "height": 8, "time": 1}},
+        "run": {"batch_size": 128, "epochs": 1, "lr": 0.01},
+    }
+    for name, values in files.items():
+        Path(f"{name}.json").write_text(json.dumps(values))
+    summary = jaxtrain.train(jaxtrain.load_config("model.json,data.json,run.json"), "out")
+    assert summary["parameters"] == 65 * 5 + 6 * 10
+    assert summary["last"]["loss"] < tiny.rows("out", "val")[0]["loss"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("recipe", "task"), [("subspaces", "subspaces"), ("topomoe", "multilabel")]
+)
+def test_the_other_tasks_learn_with_a_module(recipe, task):
+    values = {"task": task, "model.name": SMALL["model.name"], "model.img_size": 8}
+    values |= {"steps": 40, "batch_size": 32, "eval_first": True, "optimizer.lr": 3e-3}
+    jaxtrain.train(jaxtrain.load_config(f"configs/{recipe}.py", values), "run")
+    assert tiny.rows("run", "val")[-1]["loss"] < tiny.rows("run", "val")[0]["loss"]
+
+
+class Windowed(nn.Module):
+    """It fixes its batch size, as many upscalers do."""
+
+    def __init__(self, num_classes):
+        super().__init__()
+        self.norm, self.head = nn.BatchNorm2d(3), nn.Linear(192, num_classes)
+
+    def forward(self, x):
+        return self.head(self.norm(x).reshape(int(x.shape[0]), -1))
+
+
+def test_a_module_of_one_example_has_the_statistics_of_the_global_batch():
+    config = tiny.config(model__name=f"{__name__}:Windowed")
+    rng, results = np.random.default_rng(0), []
+    batch = {"image": rng.integers(256, size=(16, 8, 8, 3), dtype=np.uint8)}
+    for devices in (1, 4):
+        program = tiny.program(config, devices)
+        placed = program.model.partitioner.put(batch | {"label": np.arange(16) % 10})
+        state, report = program.step(program.init(), placed)
+        results.append(jax.device_get(state.buffers | report.metrics))
+    pixels = program.task.preprocessing.normalize(batch["image"])
+    expected = 0.9 + 0.1 * np.var(pixels, (0, 1, 2), ddof=1)
+    np.testing.assert_allclose(results[1]["norm.running_var"], expected, rtol=1e-5)
+    assert results[1]["grad_norm"] == pytest.approx(results[0]["grad_norm"], rel=1e-5)
+
+
+@pytest.mark.slow
+def test_a_vit_reaches_the_fused_kernels_with_the_plain_losses():
+    vit = {"name": "timm/vit_tiny_patch16_224", "img_size": 32, "depth": 1, "embed_dim": 48}
+    rng, found = np.random.default_rng(0), {}
+    batch = {"image": rng.integers(256, size=(16, 32, 32, 3), dtype=np.uint8)}
+    with models_to_train(None):
+        for kernels in ("plain", "interpreted"):
+            config = tiny.config(tiny.MLP | {f"model.{k}": v for k, v in vit.items()})
+            program = tiny.program(ConfigDict(config.to_dict() | {"kernels": kernels}), 2)
+            placed = program.model.partitioner.put(batch | {"label": np.arange(16) % 10})
+            found[kernels] = jax.device_get(program.step(program.init(), placed)[1].metrics)
+    assert program.kernels.called == ["attention", "norm"]
+    assert found["interpreted"] == pytest.approx(found["plain"], rel=1e-4)
+
+
+def test_weights_are_drawn_under_jit_too():
+    name = SMALL["model.name"]
+    jitted = nnx.jit(lambda: jaxtrain.create_model(name))()
+    np.testing.assert_equal(*map(jaxtrain.state_dict, (jitted, jaxtrain.create_model(name))))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["timm/test_convnext2", "timm/test_vit", "spandrel/SwinIR"])
+def test_parity_passes(name, capsys):
+    assert parity([name]) == 0, capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
@@ -85,6 +288,7 @@ def test_a_timm_model_trains_and_its_checkpoint_goes_both_ways():
         ({"model__name": "timm/convnext_tny"}, "Did you mean 'convnext_tiny'"),
         ({"model__name": "timm/resnet18.a1_in1k"}, "set 'init_from' to hf://timm/resnet18"),
         ({"model__pretrained": True}, "Name the weights in 'init_from'"),
+        ({"model__name": "spandrel/Swinir"}, "Did you mean 'SwinIR'"),
         ({"model__colour": 3}, "Cannot build 'timm/convnext_atto'.*colour"),
     ],
 )
