@@ -12,8 +12,10 @@ small_continuous   Its continuous-time graph.
 medium             MobileNetV1Like ×0.225 on CIFAR-10.
 medium_baseline    MobileNetV1 ×0.25 on CIFAR-10.
 large              MobileNetV1Like ×0.225 on ImageNet in data/imagenet.
+sparse_digits      A narrow ResNet that keeps a tenth of its weights, on the digits.
+sparse_resnet50    The published ResNet-50 that keeps a tenth, on ImageNet in data/imagenet.
 
-`model.graph` and `model.prune_rate` give the original's other experiments.
+`model.graph`, `model.prune_rate` and `model.preset` give the original's other experiments.
 """
 
 from ml_collections import ConfigDict
@@ -71,6 +73,30 @@ def large(config: ConfigDict) -> None:
     config.update(epochs=250, batch_size=512)
 
 
+def sparse_digits(config: ConfigDict) -> None:
+    _sparse(config)
+    config.model.update(name="sparse_resnet", img_size=32, in_chans=1)
+    config.model.update(layers=(1, 1, 1, 1), channels=(16, 32, 64, 64))
+    config.data.update(source="digits", scale=(1.0, 1.0), ratio=(1.0, 1.0), crop_pct=1.0)
+    config.optimizer.lr = 0.05
+    config.update(epochs=20, batch_size=32, eval_batch_size=128, log_every=20)
+
+
+def sparse_resnet50(config: ConfigDict) -> None:
+    _sparse(config)
+    config.model.name = "sparse_resnet50"
+    config.data.update(source="data/imagenet", scale=(0.08, 1.0), hflip=0.5)
+    config.update(epochs=100, batch_size=256)
+
+
+def _sparse(config: ConfigDict) -> None:
+    config.model.preset = "allsparse10"
+    config.optimizer.update(lr=0.256, momentum=0.875, warmup_fraction=0.05)
+    # The norms of the shortcuts are called `downsample.1`, and so they decay.
+    config.optimizer.update(weight_decay=2**-15, no_decay=("*bn*",))
+    config.update(label_smoothing=0.1, keep_initial=False, figures=())
+
+
 def _cifar10(config: ConfigDict) -> None:
     config.data.update(source="data/cifar10", val_split="test", train_crop="padded", hflip=0.5)
     config.data.update(crop_pct=1.0, mean=(0.491, 0.482, 0.447), std=(0.247, 0.243, 0.262))
@@ -88,6 +114,8 @@ VARIANTS = {
         medium,
         medium_baseline,
         large,
+        sparse_digits,
+        sparse_resnet50,
     )
 }
 

@@ -7,13 +7,15 @@ from typing import Any
 import torch
 from torch import nn
 
-from jaxtrain.systems.dnw.models.options import ImageOptions
+from jaxtrain.systems.dnw.models.options import ImageOptions, SparseResNetOptions
 from parity.classifiers import Classifier
 from parity.references import dnw
+from parity.references.sparse_resnet import SparseResNet
 
 _TINY = {"img_size": 16, "dim": 24, "downsample_dim": 6, "feature_dim": 8, "prune_rate": 0.6}
 _STATIC = _TINY | {"boundaries": (0, 6, 14, 24), "layers": 3}
 _LIKE = {"img_size": 9, "prune_rate": 0.2, "small": True, "widths": ((6, 8), (8, 12, 12, 12))}
+_SPARSE = {"img_size": 33, "layers": (1, 2, 1, 1), "channels": (8, 8, 16, 16), "num_classes": 10}
 
 SMALL_MODELS: dict[str, dict[str, Any]] = {
     name: {"name": name, **options}
@@ -23,6 +25,7 @@ SMALL_MODELS: dict[str, dict[str, Any]] = {
         ("dnw_continuous_time", _TINY),
         ("mobilenet_v1_cifar", {"width_mult": 0.125}),
         ("mobilenet_v1_like", _LIKE),
+        ("sparse_resnet", _SPARSE | {"preset": "allsparse30"}),
     )
 }
 
@@ -59,7 +62,11 @@ class WiredClassifier(Classifier):
 
     def create_reference(self) -> nn.Module:
         assert isinstance(self.options, ImageOptions)
-        return super().create_reference() if self.factory else dnw.create_model(self.options)
+        if self.factory:
+            return super().create_reference()
+        if isinstance(self.options, SparseResNetOptions):
+            return SparseResNet(self.options)
+        return dnw.create_model(self.options)
 
     def create_optimizer(self, reference: nn.Module) -> torch.optim.Optimizer:
         return torch.optim.SGD(reference.parameters(), self.peak, _MOMENTUM, weight_decay=_DECAY)

@@ -1,10 +1,12 @@
 """Recorded cases of DNW: a forward and backward pass, a checkpoint, a trajectory or schedules."""
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 from flax import nnx
@@ -19,6 +21,7 @@ from jaxtrain.optim.settings import OptimizerSettings
 from jaxtrain.systems.dnw.models.graph import find_graphs
 from jaxtrain.systems.dnw.models.mobilenet_like import MobileNetV1Like
 from jaxtrain.systems.dnw.models.shrinking import without_dead_nodes
+from jaxtrain.systems.dnw.models.sparse_resnet import DEPTHS, SparseResNet
 from jaxtrain.systems.dnw.option_file import DNWExperiment
 from jaxtrain.training.evaluation import Evaluator
 from jaxtrain.training.program import Program
@@ -41,8 +44,11 @@ def run(case: Case) -> list[Check]:
     return _forward(case) + (_checkpoint(case) if "checkpoint" in case.meta else [])
 
 
-def _program(case: Case, steps_per_epoch: int = 1) -> Program:
-    """The real task on one device. The case's options are read as an experiment's file is."""
+def _config(case: Case) -> dict[str, Any]:
+    """The options of a model with graphs are read as an experiment's file is."""
+    if case.meta["model"] in DEPTHS:
+        model = {"name": f"sparse_{case.meta['model']}", "num_classes": 1000}
+        return {"model": model | case.meta["options"], "epochs": 1}
     scalars = case.meta.get("checkpoint", {})
     options = {key: scalars[key] for key in ("lr", "momentum", "weight_decay") if key in scalars}
     options |= {"model": case.meta["model"], **case.meta["options"]}
@@ -50,6 +56,12 @@ def _program(case: Case, steps_per_epoch: int = 1) -> Program:
     config["data"]["transforms"] = "pillow"  # the recorded batches are augmented already
     if "detach each step size" in case.meta.get("patches", ""):
         config["model"]["freeze_step_sizes"] = True
+    return config
+
+
+def _program(case: Case, steps_per_epoch: int = 1) -> Program:
+    """The real task on one device."""
+    config = _config(case)
     task = create_task(config | {"task": "classification"}, NO_DATA)
     length = RunLength(config["epochs"] * steps_per_epoch, steps_per_epoch)
     return Program(ShardedModel(task, Partitioner(jax.local_devices()[:1])), length)
@@ -78,6 +90,8 @@ def _forward(case: Case) -> list[Check]:
         outputs = {"logits": logits, "loss": loss} | probe["solver"]
         if "edge_weights" in case.expected:
             outputs["edge_weights"] = model.graph()[..., None, None]
+        if isinstance(model, SparseResNet):
+            outputs["kept"] = _count_kept(model, program)
         graphs = find_graphs(model) if "flops" in case.expected else {}
         adjacencies = {name: graph.adjacency() for name, graph in graphs.items()}
         return loss, (outputs, split_arrays(model)[1], adjacencies)
@@ -109,13 +123,20 @@ def _forward(case: Case) -> list[Check]:
         gradients,
         Check("parameter count", abs(parameters - case.meta["parameters"]), 0),
         Check("order of the state dict", int(order != stored), 0),
-        *_exact(case, outputs, "params", "flops"),
+        *_exact(case, outputs, "params", "flops", "kept"),
     ]
     if "fast_logits" in case.expected:
         outputs |= _shrink(_bind(program.model.outline, weights), batch["image"])
         error = relative_error(outputs["shrunk_logits"], case.expected["logits"])
         checks += [Check("logits without dead nodes", error, OUTPUT_BOUND)]
     return case.check_outputs(outputs) + checks
+
+
+def _count_kept(model: SparseResNet, program: Program) -> jax.Array:
+    """For each convolution, in the order of the state dict."""
+    counts = {f"{name}.weight": mask.sum() for name, mask in model.masks().items()}
+    kernels = (t for t in program.model.tensors if len(t.shape) == 4)
+    return jnp.array([counts.get(t.name, math.prod(t.shape)) for t in kernels])
 
 
 def _check_gradients(case: Case, program: Program, grads: Arrays) -> Check:
@@ -126,7 +147,8 @@ def _check_gradients(case: Case, program: Program, grads: Arrays) -> Check:
 def _exact(case: Case, outputs: Mapping[str, Any], *names: str) -> Iterator[Check]:
     for name in names:
         if name in case.expected:
-            yield Check(f"{name}, exactly", abs(outputs[name] - int(case.expected[name])), 0)
+            error = np.abs(outputs[name] - case.expected[name]).max()
+            yield Check(f"{name}, exactly", int(error), 0)
 
 
 def _shrink(model: MobileNetV1Like, images: np.ndarray) -> HostArrays:

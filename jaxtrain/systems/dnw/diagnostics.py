@@ -8,6 +8,7 @@ from flax import nnx
 from jaxtrain.models.architecture import Diagnostics
 from jaxtrain.systems.dnw.models.cost import Adjacencies, CountsCost
 from jaxtrain.systems.dnw.models.graph import find_graphs
+from jaxtrain.systems.dnw.models.sparse_resnet import SparseResNet
 from jaxtrain.training.task import Arrays
 
 if TYPE_CHECKING:
@@ -40,6 +41,16 @@ class WiringDiagnostics(Diagnostics):
             self.figure + f"_{name}" * (len(now) > 1): _picture(name, edges)
             for name, edges in now.items()
         }
+
+
+class SparsityDiagnostics(WiringDiagnostics):
+    """A sparse ResNet's edges are the weights that its pruned convolutions keep."""
+
+    figure = ""
+
+    def remember(self, model: nnx.Module) -> Arrays:
+        assert isinstance(model, SparseResNet)
+        return model.masks()
 
 
 def _picture(name: str, edges: np.ndarray) -> "Figure":

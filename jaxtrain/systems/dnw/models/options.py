@@ -1,5 +1,6 @@
 """The options of the DNW models. Their defaults are those of the published experiments."""
 
+import re
 from itertools import pairwise
 from typing import Literal, Self
 
@@ -12,6 +13,9 @@ Setting = Literal["static", "discrete_time", "continuous"]
 
 SYNONYMS = {"image_size": "img_size", "in_channels": "in_chans", "output_size": "num_classes"}
 """The original's names for the options that all our models share."""
+
+DENSE_PRESETS = ("dense", "fanin", "classic")
+_SPARSE_PRESET = re.compile(r"(allsparse|ignorefirst|tdsparse)([1-9][0-9]?)")
 
 
 class ImageOptions(Options):
@@ -120,3 +124,34 @@ class MobileNetLikeOptions(GraphOptions):
                 "many inputs as the block before has outputs."
             )
         return self
+
+
+class SparseResNetOptions(ImageOptions):
+    img_size: Size = 224
+    num_classes: Size = 1000
+    block: Literal["basic", "bottleneck"] = "basic"
+    layers: tuple[Size, Size, Size, Size] = (2, 2, 2, 2)
+    channels: tuple[Size, Size, Size, Size] = (64, 128, 256, 512)
+    preset: str = "allsparse10"
+    """The rule, and the percentage of each kernel that it keeps."""
+
+    @pydantic.field_validator("preset")
+    @classmethod
+    def _check_preset(cls, preset: str) -> str:
+        if preset not in DENSE_PRESETS and not _SPARSE_PRESET.fullmatch(preset):
+            raise ValueError(
+                f"'preset' cannot be '{preset}'. Use allsparseK, ignorefirstK or tdsparseK to keep "
+                f"K percent of the weights, from 1 to 99, or one of {', '.join(DENSE_PRESETS)}."
+            )
+        return preset
+
+    @property
+    def rule(self) -> str:
+        """allsparse, ignorefirst, tdsparse or dense."""
+        return parts[1] if (parts := _SPARSE_PRESET.fullmatch(self.preset)) else "dense"
+
+    @property
+    def prune_rate(self) -> float:
+        # Not 1 - K / 100, which rounds otherwise than the decimal and can move the count by one.
+        parts = _SPARSE_PRESET.fullmatch(self.preset)
+        return (100 - int(parts[2])) / 100 if parts else 0.0
