@@ -1,5 +1,7 @@
 """DNW's sparse ResNets in PyTorch: timm's network, with convolutions that sort their weights."""
 
+from typing import Any
+
 import torch
 from timm.models import BasicBlock, Bottleneck, ResNet
 from torch import Tensor, nn
@@ -23,7 +25,7 @@ class SparseConv(nn.Conv2d):
 
 class SparseResNet(ResNet):
     def __init__(self, options: SparseResNetOptions) -> None:
-        block = Bottleneck if options.block == "bottleneck" else BasicBlock
+        block: Any = Bottleneck if options.block == "bottleneck" else BasicBlock
         shared = options.model_dump(include={"layers", "channels", "in_chans"})
         super().__init__(block, zero_init_last=False, **shared)
         self.fc = nn.Conv2d(self.num_features, options.num_classes, 1, bias=False)
@@ -32,7 +34,8 @@ class SparseResNet(ResNet):
                 is_classic = options.preset == "classic"
                 nn.init.kaiming_normal_(layer.weight, mode="fan_out" if is_classic else "fan_in")
                 if (options.rule, name) != ("ignorefirst", "conv1"):
-                    layer.__class__, layer.options = SparseConv, options
+                    layer.__class__ = SparseConv
+                    vars(layer).update(options=options)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.fc(self.forward_features(x).mean((2, 3), keepdim=True)).flatten(1)
