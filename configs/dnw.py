@@ -85,6 +85,7 @@ def sparse_digits(config: ConfigDict) -> None:
 def sparse_resnet50(config: ConfigDict) -> None:
     _sparse(config)
     config.model.name = "sparse_resnet50"
+    config.optimizer.schedule = "cosine_by_epoch"
     config.data.update(source="data/imagenet", scale=(0.08, 1.0), hflip=0.5)
     config.update(epochs=100, batch_size=256)
 

@@ -11,12 +11,17 @@ from jaxtrain.optim.custom import CustomOptions, custom_schedule
 from jaxtrain.plugins import is_plugin
 from jaxtrain.schema import Count, Positive, Probability, Several, Size
 
-SCHEDULES = "cosine", "constant", "linear", "step", "multistep", "exponential", "cosine_annealing"
+_BY_EPOCH = "cosine_by_epoch", "linear_by_epoch"
+SCHEDULES = (
+    *("cosine", "constant", "linear", "step", "multistep", "exponential", "cosine_annealing"),
+    *_BY_EPOCH,
+)
 
 
 class ScheduleOptions(CustomOptions):
     schedule: str = "cosine"
-    """cosine, constant, linear, step, multistep, exponential, cosine_annealing or your own."""
+    """cosine, constant, linear, step, multistep, exponential, cosine_annealing, cosine_by_epoch,
+    linear_by_epoch or your own."""
     schedule_unit: Literal["epoch", "update"] = "epoch"
     """What `step`, `multistep`, `exponential` and `cosine_annealing` count."""
     milestones: Several[Count] = ()
@@ -52,6 +57,8 @@ def create_schedule(
 
     `cosine` starts where the warm-up ends. The others count from the start of the run.
     """
+    if settings.schedule in _BY_EPOCH:
+        return _by_epoch(settings, steps, steps_per_epoch)
     if settings.warmup_steps is None:
         warmup, start = int(settings.warmup_fraction * steps), settings.min_lr_fraction
     else:  # the last of these updates is at the peak already
@@ -62,6 +69,23 @@ def create_schedule(
         return lambda step: jnp.where(step < warmup, settings.lr * rise(step), own(step))
     share = _decay(settings, steps, steps_per_epoch, warmup)
     return lambda step: settings.lr * jnp.where(step < warmup, rise(step), share(step))
+
+
+def _by_epoch(settings: ScheduleOptions, steps: int, steps_per_epoch: int) -> optax.Schedule:
+    """One rate for each epoch, in the warm-up too, which is rounded to whole epochs."""
+    given, floor = settings.warmup_steps, settings.min_lr_fraction
+    warmup = round((settings.warmup_fraction * steps if given is None else given) / steps_per_epoch)
+    length = max(steps / steps_per_epoch - warmup, 1)
+
+    def rate(step: ArrayLike) -> ArrayLike:
+        epoch = jnp.floor_divide(step, steps_per_epoch)
+        left = jnp.maximum(1 - (epoch - warmup) / length, 0)
+        if settings.schedule == "cosine_by_epoch":
+            left = jnp.sin(jnp.pi / 2 * left) ** 2
+        rise = (epoch + 1) / max(warmup, 1)
+        return settings.lr * jnp.where(epoch < warmup, rise, floor + (1 - floor) * left)
+
+    return rate
 
 
 def _decay(

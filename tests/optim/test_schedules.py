@@ -23,6 +23,8 @@ from jaxtrain.systems.neosr.option_file.optimizers import from_neosr
         ({"schedule": "step", "step_size": 25, "schedule_unit": "update"}, {24: 1, 25: 0.1}),
         ({"schedule": "cosine_annealing"}, {10: 0.55, 50: 0.55, 59: 0.55, 100: 0.1}),
         ({"schedule": "constant", "warmup_steps": 4}, {0: 0.25, 2: 0.75, 3: 1, 10: 1}),
+        ({"schedule": "cosine_by_epoch"}, {0: 0.5, 9: 0.5, 10: 1, 29: 1, 40: 0.868198, 69: 0.55}),
+        ({"schedule": "linear_by_epoch"}, {9: 0.5, 29: 1, 40: 0.775, 99: 0.2125}),
         ({"warmup_steps": 0}, {0: 1, 50: 0.55}),
         (
             {"schedule": "optax:cosine_decay_schedule", "schedule_options": {"decay_steps": 80}},
