@@ -18,7 +18,9 @@ if TYPE_CHECKING:
     from jaxtrain.layers.probe import Probe as Probe
     from jaxtrain.layers.variables import Constant as Constant
     from jaxtrain.layers.variables import Internal as Internal
-    from jaxtrain.models.registry import create_model as create_model
+    from jaxtrain.loading import Run as Run
+    from jaxtrain.loading import load as load
+    from jaxtrain.models.pretrained import create_model as create_model
     from jaxtrain.models.registry import list_models as list_models
     from jaxtrain.settings import Settings as Settings
     from jaxtrain.training.callbacks import Callback as Callback
@@ -54,6 +56,7 @@ _HOMES = {
     "Progress": "training.callbacks",
     "Report": "training.capabilities",
     "Reports": "training.capabilities",
+    "Run": "loading",
     "RunLength": "training.task",
     "Runner": "training.task",
     "Settings": "settings",
@@ -61,10 +64,11 @@ _HOMES = {
     "Task": "training.task",
     "Update": "training.task",
     "UsageError": "errors",
-    "create_model": "models.registry",
+    "create_model": "models.pretrained",
     "default_config": "config.recipes",
     "from_torch": "interop.graphs.module",
     "list_models": "models.registry",
+    "load": "loading",
     "load_config": "config.recipes",
     "load_state_dict": "interop.state_dict",
     "state_dict": "interop.state_dict",

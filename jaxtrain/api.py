@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,9 @@ from jaxtrain.backends.cuda import driver
 from jaxtrain.backends.cuda.targets import Target
 from jaxtrain.cluster import job, launch, preemption
 from jaxtrain.cluster.failure import FailureWatch
-from jaxtrain.config.tasks import create_task
+from jaxtrain.config.tasks import create_task, find_task
+from jaxtrain.data.settings import SourceSettings
+from jaxtrain.data.sources import plugin
 from jaxtrain.ensembles.callbacks import users_callbacks
 from jaxtrain.ensembles.experiment import Experiment
 from jaxtrain.errors import UsageError, reporting_a_full_disk
@@ -31,6 +34,7 @@ def train(
     workdir: str | Path | None = None,
     *,
     model: Any = None,
+    data: Mapping[str, tuple[Any, Any]] | None = None,
     callbacks: Sequence[Callback] = (),
     overwrite: bool = False,
     allow_changes: bool = False,
@@ -48,6 +52,8 @@ def train(
         workdir: The run's folder. By default `OUT_DIR/NAME-HASH`.
         model: A `torch.nn.Module` to train in place of the config's model, from the weights that
             it has. It is left as it is.
+        data: `(images, labels)` for `train` and any other splits, in place of the config's source.
+            Images are an array, or a sequence of arrays, Pillow images or paths.
         callbacks: Your own code, which runs after those that the config names.
         overwrite: Delete the run in `workdir` and start anew.
         allow_changes: Continue that run although settings that affect results differ.
@@ -73,7 +79,11 @@ def train(
         given = {name: architecture}
         own = values.get("model", {}).items()
         values["model"] = {"name": name} | {k: v for k, v in own if k in torch_modules.OF_THE_INPUT}
-    with models_to_train(None if overwrite else workdir, given):
+    with models_to_train(None if overwrite else workdir, given), ExitStack() as stack:
+        if data is not None:
+            _check_takes_arrays(values)
+            source = stack.enter_context(plugin.holding(data))
+            values["data"] = {**values.get("data", {}), "source": source}
         return train_in_job(values, workdir, dry_run, callbacks, target=target, hlo=hlo, **use)
 
 
@@ -110,6 +120,15 @@ def train_in_job(
                 use["overwrite"] = False
             experiment = Experiment(task, workdir, callbacks, **use)
             return experiment.dry_run(gpus, file) if dry_run else experiment.train(watch)
+
+
+def _check_takes_arrays(values: Mapping[str, Any]) -> None:
+    task = values.get("task", "")
+    if not isinstance(find_task(task).Settings.model_fields["data"].default, SourceSettings):
+        raise UsageError(
+            f"`data` holds images with labels, which the task '{task}' does not train on. Save "
+            "your images in a folder, and set 'data.source' to it."
+        )
 
 
 def _find_target(text: str) -> Target:

@@ -15,6 +15,7 @@ _ADDED: dict[str, Any] = {
     "stall_timeout": 1800,
     "wandb_figures": False,
     "init_resumes": False,
+    "patience": None,
     "average_statistics": False,
     "sam_clips": True,
     "finetune.prefix": None,

@@ -82,6 +82,9 @@ class Settings(Options):
     required: ClassVar[Mapping[str, Any]] = {}
     """Stand-ins for the keys that a run must set, for commands that only read the data."""
 
+    inference_keys: ClassVar[tuple[str, ...]] = ()
+    """The keys and groups that an exported model needs. By default, those that the task adds."""
+
     task: str
     """A built-in task, or `module:Class`."""
     name: Operational[str | None] = None
@@ -163,6 +166,8 @@ class Settings(Options):
     """The validation metric that picks the best checkpoint."""
     best_mode: Literal["auto", "min", "max"] = "auto"
     """`auto` minimises a loss, an error, `dists` and `kernel_between`, and maximises the rest."""
+    patience: Operational[Size | None] = None
+    """Early stopping: the run ends after this many validations in a row without a new best."""
     tensorboard: Operational[bool] = True
     """Write TensorBoard events."""
     wandb: Operational[bool] = False
@@ -272,6 +277,17 @@ class Settings(Options):
     def _check_run(self) -> Self:
         if self.epochs is None and self.steps is None:
             raise ValueError("The run has no length. Set 'epochs' or 'steps'.")
+        if self.patience and (self.folds or self.bags or self.boost_epochs):
+            raise ValueError(
+                "'patience' would end each fold, bag or round at another step, which the held-out "
+                "samples chose. Leave it out, and set the length with 'epochs'."
+            )
+        period = self.eval_epochs if self.eval_every is None else self.eval_every
+        if self.patience and not (self.data.val_split and period):
+            raise ValueError(
+                "'patience' counts validations, but this run has none before its end. Set "
+                "'data.val_split', and 'eval_epochs' or 'eval_every'."
+            )
         if self.finetune.rewind_to and not self.init_from:
             raise ValueError("'finetune.rewind_to' keeps the masks of 'init_from'. Set that too.")
         if self.evaluate_only and not (self.init_from and self.data.val_split):
@@ -303,6 +319,12 @@ class Settings(Options):
 
     def to_json(self) -> dict[str, Any]:
         return self.model_dump(mode="json")
+
+    def for_inference(self) -> dict[str, Any]:
+        """By dotted key, what an export says of its run. It names none of the user's files."""
+        keys = self.inference_keys or type(self).model_fields.keys() - Settings.model_fields.keys()
+        starts = tuple(f"{key}." for key in ("task", *keys))
+        return {k: v for k, v in flatten(self.to_json()).items() if f"{k}.".startswith(starts)}
 
     def decisive(self) -> dict[str, Any]:
         """The settings that affect results, by dotted key."""

@@ -31,6 +31,12 @@ def remember(config: Mapping[str, Any]) -> None:
             mark.touch()
 
 
+def pass_on(config: Mapping[str, Any], derived: Mapping[str, Any]) -> None:
+    """What is exported from a run of this user's is theirs too."""
+    if _mark(config).exists():
+        remember(derived)
+
+
 def check(
     config: Mapping[str, Any], origin: str | Path, *, trust_code: bool, unused: Collection[str] = ()
 ) -> None:

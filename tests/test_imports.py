@@ -25,7 +25,7 @@ ROWS = [
     ["config", "results"],
     ["runs", "vision"],
     ["ensembles"],
-    ["api"],
+    ["api", "loading"],
     ["__init__"],
     ["commands"],
     [folder.removeprefix("jaxtrain.") for folder in FOLDERS if ".systems." in folder],

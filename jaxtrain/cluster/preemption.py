@@ -35,6 +35,7 @@ class _State:
     requested: bool = False
     must_wait: bool = False
     is_cancellable: bool = False
+    reason: str = ""
 
 
 _state = _State()
@@ -57,7 +58,7 @@ def listening(*, multiprocess: bool, wait: bool = False) -> Iterator[None]:
 
     With `wait`, that holds only after `stop_waiting`.
     """
-    _state.multiprocess, _state.must_wait = multiprocess, True
+    _state.multiprocess, _state.must_wait, _state.reason = multiprocess, True, ""
     try:
         # In a job, SIGTERM belongs to JAX, which then agrees on a point with the other processes.
         with _handling(signal.SIGUSR1, *([] if multiprocess else [signal.SIGTERM])):
@@ -88,6 +89,24 @@ def unsaved_work() -> Iterator[None]:
             yield
     finally:
         _state.must_wait = False
+
+
+@contextmanager
+def taking_requests() -> Iterator[None]:
+    """Inside `unsaved_work`, the user's `StoppedError` asks for a stop as a signal does."""
+    try:
+        yield
+    except StoppedError as error:
+        _state.reason = str(error)
+        if _state.multiprocess:
+            signal.raise_signal(signal.SIGTERM)
+        else:
+            _state.requested = True
+
+
+def reason() -> str:
+    """Why the run stops, as a sentence."""
+    return f"{_state.reason.rstrip('.')}." if _state.reason else "Stopped on request."
 
 
 def should_stop() -> bool:

@@ -31,6 +31,7 @@ _MODULES = {
     "predict": "predict",
     "import": "import_run",
     "export": "export",
+    "compare": "compare",
     "features": "features",
     "check-data": "check_data",
     "pack": "pack",

@@ -31,7 +31,11 @@ def add_config(parser: argparse.ArgumentParser) -> None:
 
 
 def add_run(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("workdir", metavar="RUN", help="a run's folder, or one of its checkpoints")
+    parser.add_argument(
+        "workdir",
+        metavar="RUN",
+        help="a run's folder, a checkpoint, exported weights or hf://OWNER/NAME",
+    )
     moment = parser.add_mutually_exclusive_group()
     moment.add_argument("--step", default="last", metavar="best|last|N", help="default: last")
     moment.add_argument(

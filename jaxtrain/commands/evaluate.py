@@ -49,8 +49,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 @guarded
 def run(arguments: argparse.Namespace) -> None:
     from jaxtrain.results.tables import as_json
+    from jaxtrain.runs.weight_files import is_weight_file
 
-    metrics, _ = _evaluate(arguments, Path(arguments.workdir), arguments.output, None)
+    evaluate = _evaluate_run if is_weight_file(arguments.workdir) else _evaluate
+    metrics, _ = evaluate(arguments, Path(arguments.workdir), arguments.output, None)
     print(as_json(metrics, ascii_only=True))
 
 
@@ -96,7 +98,8 @@ def _evaluate_run(
     from jaxtrain.results.tables import as_json, print_table
     from jaxtrain.training.capabilities import Report, Reports
 
-    stored, split = open_with_split(arguments, path)
+    is_whole = path == Path(arguments.workdir)
+    stored, split = open_with_split(arguments, None if is_whole else path)
     task = stored.task
     examples, positions = stored.to_score(split)
     request = {"data": arguments.data and str(Path(arguments.data).expanduser().resolve())}
@@ -118,7 +121,7 @@ def _evaluate_run(
     if skipped := len(examples) - report.metrics["count"]:
         report.metrics["broken"] = skipped
     main_table = next(iter(report.tables.values()), ())
-    if 0 < len(main_table) <= _LONGEST_SHOWN and path == Path(arguments.workdir):
+    if 0 < len(main_table) <= _LONGEST_SHOWN and is_whole:
         print_table(main_table)
     try:
         _save(report, folder)

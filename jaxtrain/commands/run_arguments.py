@@ -92,6 +92,7 @@ def open_with_split(
 ) -> tuple["StoredRun", str]:
     """The run, or one `member` of it, pointed at `--data`, and the name of the split to use."""
     from jaxtrain.runs.opening import open_run
+    from jaxtrain.runs.weight_files import WeightFile
     from jaxtrain.training.capabilities import ChecksData
 
     overrides: dict[str, Any] = dict(arguments.overrides)
@@ -101,6 +102,10 @@ def open_with_split(
         member or arguments.workdir, arguments.step, overrides, trust_code=arguments.trust_code
     )
     task, data = run.task, run.task.settings.data
+    if isinstance(run.checkpoint, WeightFile) and not (
+        run.has_other_data or "data.val_sets" in overrides
+    ):
+        raise UsageError(f"'{arguments.workdir}' has no data of its own. Give them with --data.")
     if arguments.split:
         return run, arguments.split
     # Holding images out of data that the run never saw would only waste them.

@@ -11,12 +11,15 @@ from jaxtrain.data.text import check_encoding
 from jaxtrain.schema import Count, NonNegative, Operational, Several, Size
 from jaxtrain.settings import DataSettings
 
+IN_MEMORY = "<arrays>"
+"""The start of the name of data that were passed to `jaxtrain.train`."""
+
 
 def is_named(source: str) -> bool:
     """Whether a source is built in, catalogued or a `module:function`, and so is no path."""
     if re.fullmatch(r"[\w.]+:[\w.]+", source):
         return not Path(source).exists()
-    return source == "digits" or source.startswith(("tfds/", "hfds/"))
+    return source == "digits" or source.startswith(("tfds/", "hfds/", IN_MEMORY))
 
 
 class SourceSettings(DataSettings):

@@ -18,6 +18,7 @@ from jaxtrain.ensembles.noise import NoiseTest
 from jaxtrain.ensembles.prediction_files import Predictor
 from jaxtrain.runs.folder import RunFolder, find_checkpoint
 from jaxtrain.runs.opening import StoredRun, open_run
+from jaxtrain.runs.weight_files import is_weight_file
 from jaxtrain.training.callbacks import Callbacks
 from jaxtrain.training.capabilities import Predicts
 from jaxtrain.training.runner import LoadedModel
@@ -57,6 +58,8 @@ def open_ensemble(
     path: str | Path, step: str | int, overrides: Mapping[str, Any], *, trust_code: bool
 ) -> tuple[StoredRun, list[StoredRun]]:
     """A run. For a folder of bags that predict from images, the first and the others."""
+    if is_weight_file(path):
+        return open_run(path, step, overrides, trust_code=trust_code), []
     folder = RunFolder(path)
     config = folder.stored_config() or {}
     kind, count = aggregation.members_of(config)

@@ -131,7 +131,7 @@ class PredictionFiles(Callback):
         if run.unvalidated:  # this step is saved again once it is validated
             return
         is_due = self._settings.save_predictions and run.step in run._plan.checkpoints
-        if not self._settings.boost_epochs and (is_due or run.step == run._plan.length.steps):
+        if not self._settings.boost_epochs and (is_due or run.is_last):
             self._write(run)
 
     def edit_summary(self, summary: dict[str, Any]) -> dict[str, Any]:
@@ -144,7 +144,7 @@ class PredictionFiles(Callback):
         return summary | job.exchange(found)[0]
 
     def _write(self, run: Progress) -> None:
-        settings, is_last = self._settings, run.step == run._plan.length.steps
+        settings, is_last = self._settings, run.is_last
         formats = {settings.save_predictions or "npz"}
         if settings.fold and is_last:  # to be gathered, which MATLAB's shapes would not survive
             formats.add("npz")

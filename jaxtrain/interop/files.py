@@ -5,7 +5,8 @@ import struct
 import zipfile
 import zlib
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -61,8 +62,23 @@ def read_file(path: Path) -> Any:
         ) from None
 
 
-def write_files(files: Mapping[Path, Any], *, legacy: bool = False) -> None:
-    """Write each content. No file is replaced until all have been read back and found equal."""
+def read_metadata(path: Path) -> dict[str, str]:
+    """The texts that a sound safetensors file has beside its tensors. Other files have none."""
+    if _choose_reader(path) is not _read_safetensors:
+        return {}
+    with suppress(*_MALFORMED), safetensors.safe_open(path, "numpy") as file:
+        return file.metadata() or {}
+    return {}
+
+
+def write_files(
+    files: Mapping[Path, Any], *, legacy: bool = False, metadata: Mapping[str, str] | None = None
+) -> None:
+    """Write each content. No file is replaced until all have been read back and found equal.
+
+    Only safetensors has a place for `metadata`.
+    """
+    write_flat = partial(_write_safetensors, metadata={"format": "pt", **(metadata or {})})
     write_pickle = torch_writer.write_legacy if legacy else torch_writer.write_zip
     try:
         with ExitStack() as stack:
@@ -70,7 +86,7 @@ def write_files(files: Mapping[Path, Any], *, legacy: bool = False) -> None:
                 path.parent.mkdir(parents=True, exist_ok=True)
                 temporary = stack.enter_context(replacing(path))
                 is_flat = path.suffix.lower() == ".safetensors"
-                (_write_safetensors if is_flat else write_pickle)(temporary, content)
+                (write_flat if is_flat else write_pickle)(temporary, content)
                 if not _same(read_file(temporary), content):
                     raise ReportedError(f"'{path}' did not read back as written, so was not kept.")
     except (OSError, safetensors.SafetensorError) as error:
@@ -124,12 +140,14 @@ def _read_safetensors(path: Path) -> dict[str, np.ndarray]:
         raise ValueError(f"it has tensors of a type that is not supported ({error})") from None
 
 
-def _write_safetensors(path: Path, tensors: Mapping[str, np.ndarray]) -> None:
+def _write_safetensors(
+    path: Path, tensors: Mapping[str, np.ndarray], metadata: dict[str, str]
+) -> None:
     path.touch()
     mode = path.stat().st_mode
     # The library writes an array's memory as it lies, whatever its strides.
     contiguous = {name: np.asarray(array, order="C") for name, array in tensors.items()}
-    safetensors.numpy.save_file(contiguous, path, metadata={"format": "pt"})
+    safetensors.numpy.save_file(contiguous, path, metadata=metadata)
     path.chmod(mode)  # it also makes the file private, whatever the umask
 
 

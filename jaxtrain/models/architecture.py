@@ -48,6 +48,8 @@ class Architecture:
     diagnostics: Diagnostics = field(default_factory=Diagnostics)
     usual_size: int | None = None
     """The side of the images on which it usually trains, if it takes any size."""
+    pretrained: str | None = None
+    """Its usual weights, as `hf://OWNER/NAME`."""
 
     def rename(self, options: Mapping[str, Any]) -> dict[str, Any]:
         """The options under our names. A synonym wins, since a recipe would use ours."""

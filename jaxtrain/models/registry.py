@@ -60,14 +60,7 @@ def look_up(name: str) -> Architecture:
 
 
 def create_model(name: str, *, rngs: nnx.Rngs | None = None, **options: Any) -> nnx.Module:
-    """A freshly initialised model.
-
-    Args:
-        name: One of `list_models()`, `timm/NAME`, `spandrel/ARCHITECTURE`, or `module:factory`
-            for a model of your own.
-        rngs: The source of the initial weights and of dropout. Seed 0 by default.
-        **options: The options of the model's family. They override what the name implies.
-    """
+    """A freshly initialised model."""
     return build_model(
         name, find_architecture(name), nnx.Rngs(0) if rngs is None else rngs, options
     )

@@ -1,6 +1,7 @@
 """The networks of spandrel, the loader of chaiNNer and ComfyUI, named `spandrel/ARCHITECTURE`."""
 
 import importlib
+import inspect
 import pkgutil
 from collections.abc import Callable
 from functools import cache, wraps
@@ -22,6 +23,7 @@ _PRESETS: dict[str, dict[str, Any]] = {
     "HAT": {"window_size": 16},
     "SAFMN": {"dim": 36},
 }
+_WITH_A_MEAN = ("ATD", "CRAFT", "DAT", "DRCT", "GRL", "HAT", "RGT", "Swin2SR", "SwinIR")
 
 
 def find(name: str) -> Architecture:
@@ -42,6 +44,7 @@ def list_architectures() -> dict[str, Callable[..., Any]]:
         offered = {name: getattr(package, name) for name in getattr(package, "__all__", ())}
         found |= {n: c for n, c in offered.items() if issubclass(c, torch.nn.Module)}
     adapted = {name: _adapted(found[name], adapt) for name, adapt in _ADAPTERS.items()}
+    adapted |= {name: _with_mean(found[name]) for name in _WITH_A_MEAN}
     return found | adapted | {"RealCUGAN": _cugan, "IPT": _single_task(found["IPT"])}
 
 
@@ -63,6 +66,22 @@ def _single_task(ipt: Callable[..., Any]) -> Callable[..., Any]:
         return module
 
     return create
+
+
+def _with_mean(create: Callable[..., Any]) -> Callable[..., Any]:
+    """With the further option `rgb_mean`, since neosr trains these with another."""
+
+    @wraps(create, updated=())
+    def adapted(rgb_mean: Any = None, **options: Any) -> Any:
+        module = create(**options)
+        if rgb_mean is not None and module.mean.numel() == 3:  # grey images have none
+            module.mean = module.mean.new_tensor(rgb_mean).reshape(1, -1, 1, 1)
+        return module
+
+    signature = inspect.signature(create)
+    further = inspect.Parameter("rgb_mean", inspect.Parameter.KEYWORD_ONLY, default=None)
+    adapted.__signature__ = signature.replace(parameters=[*signature.parameters.values(), further])  # type: ignore[attr-defined]
+    return adapted
 
 
 def _adapted(create: Callable[..., Any], adapt: Callable[[Any], Any]) -> Callable[..., Any]:

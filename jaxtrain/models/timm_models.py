@@ -1,5 +1,6 @@
 """Any of timm's architectures, named `timm/NAME`."""
 
+from dataclasses import replace
 from typing import Any
 
 from jaxtrain.errors import UsageError, suggest
@@ -41,4 +42,6 @@ def find(name: str) -> Architecture:
                 raise
             return timm.create_model(own, **options)  # it takes any size
 
-    return Builder(name, create, {"img_size": size}).architecture(_Options)
+    architecture = Builder(name, create, {"img_size": size}).architecture(_Options)
+    repository = published and published.hf_hub_id
+    return replace(architecture, pretrained=f"hf://{repository}" if repository else None)

@@ -71,6 +71,11 @@ class Checkpoint:
         return DataRecord.load(self.path / DATA) if (self.path / DATA).exists() else None
 
     @property
+    def graphs(self) -> bytes:
+        """The file of any converted modules, which has checksums of its own."""
+        return (self.path / GRAPHS).read_bytes() if (self.path / GRAPHS).exists() else b""
+
+    @property
     def is_unvalidated(self) -> bool:
         """A run that resumes here starts with this step's validation."""
         return (self.path / UNVALIDATED).exists()

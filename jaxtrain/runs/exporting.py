@@ -17,16 +17,17 @@ from jaxtrain.interop.state_dict import refresh
 from jaxtrain.results.files import refuse_folder
 from jaxtrain.runs.checkpoint import name_arrays
 from jaxtrain.runs.opening import StoredRun
+from jaxtrain.runs.weight_files import describe
 from jaxtrain.training.outputs import Record
 
-_SUFFIXES = (".pt", ".pth", timm_layout.SUFFIX, ".safetensors")
+_SUFFIXES = (".pt", ".pth", timm_layout.SUFFIX, ".safetensors", ".onnx")
 
 
 def check_output(output: Path, overwrite: bool) -> None:
     if not output.name.lower().endswith(_SUFFIXES):
         raise UsageError(
             f"'{output}' names no format. End --output with .pt or .pth for a PyTorch checkpoint, "
-            "with .pth.tar for timm's, or with .safetensors for the weights."
+            "with .pth.tar for timm's, with .safetensors for the weights, or with .onnx."
         )
     _check_free(output, overwrite)
 
@@ -50,10 +51,11 @@ def export_run(
     """Write the whole checkpoint, unless the format or an option asks for a state dict alone."""
     if legacy and output.suffix.lower() == ".safetensors":
         raise UsageError("--legacy is a format of .pt and .pth files. Leave it out.")
-    layout = run.task.checkpoint_layout
+    layout, metadata = run.task.checkpoint_layout, {}
     if output.suffix.lower() == ".safetensors" or weights_only or ema:
         params, buffers = run.weights(ema=ema)
         files: dict[Path, Any] = {output: layout.alone(_state_dict(run, params | buffers, dtype))}
+        metadata = describe(run.model, run.checkpoint.record, buffers)
         what = "moving average" if ema else "weights"
     else:
         layout = timm_layout.layout_for(output, layout)
@@ -61,7 +63,7 @@ def export_run(
         what = "checkpoint"
     for path in files:
         _check_free(path, overwrite)
-    write_files(files, legacy=legacy)
+    write_files(files, legacy=legacy, metadata=metadata)
     names = ", ".join(f"'{path}'" for path in files)
     log.info(f"Wrote the {what} of step {run.checkpoint.record.step} to {names}, in {dtype}.")
     for warning in layout.export_warnings():

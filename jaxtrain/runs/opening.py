@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -19,9 +19,10 @@ from jaxtrain.models.registry import look_up, resolving
 from jaxtrain.runs.checkpoint import Checkpoint
 from jaxtrain.runs.folder import find_checkpoint
 from jaxtrain.runs.stored_models import stored_models
+from jaxtrain.runs.weight_files import WeightFile, is_weight_file, open_weight_file
+from jaxtrain.schema import defaults_of, merge
 from jaxtrain.training import runtime
 from jaxtrain.training.evaluation import Evaluator
-from jaxtrain.training.outputs import Record
 from jaxtrain.training.program import Program
 from jaxtrain.training.runner import LoadedModel
 from jaxtrain.training.sharded_model import ShardedModel
@@ -88,14 +89,14 @@ class StoredRun:
         """The parameters that stand for the model, or their moving average, and the buffers."""
         settings = self.model.settings
         ema = ema or bool(settings.prefer_ema and settings.ema_decay)
-        if ema or not self.program.averaging_groups:
+        if ema or isinstance(self.checkpoint, WeightFile) or not self.program.averaging_groups:
             return self.checkpoint.weights(self.model, ema=ema)
         state = self.checkpoint.restore(self.program)
         return self.program.evaluated(state), self.program.evaluated_buffers(state)
 
     @contextmanager
     def loaded(
-        self, activity: str, *, ema: bool = False, output: Path | None = None
+        self, activity: str | None, *, ema: bool = False, output: Path | None = None
     ) -> Iterator[LoadedModel]:
         """The weights on the devices. `activity` labels the progress bar."""
         with runtime.configured(self.task.settings):
@@ -110,19 +111,33 @@ def open_run(
     *,
     trust_code: bool = False,
 ) -> StoredRun:
-    """The task and model of a checkpoint. The training data need not be present."""
-    checkpoint = find_checkpoint(path, step)
+    """The task and model of a checkpoint, or of a file of weights. No data need be present."""
+    overrides = overrides or {}
+    if not is_weight_file(path):
+        checkpoint = find_checkpoint(path, step)
+    elif step == "last":
+        checkpoint = open_weight_file(str(path), overrides)
+    else:
+        raise UsageError(f"'{path}' holds one set of weights. Leave out the step.")
     config = checkpoint.record.config
     check_trust = partial(trust.check, config, path, trust_code=trust_code)
-    stored = stored_models(checkpoint.path, check_trust)
+    stored = stored_models(checkpoint, check_trust)
     check_trust(unused=[key for key in _NETWORKS if config.get(key, {}).get("name") in stored])
+    if isinstance(checkpoint, WeightFile):  # it has no data, and no output may replace it
+        config = migration.with_values(config, {"data.source": str(checkpoint.path.resolve())})
+        checkpoint = replace(checkpoint, header=replace(checkpoint.record, config=config))
     with resolving(lambda name: stored.get(name) or look_up(name)):
-        task = _task_of(checkpoint.record, overrides or {})
+        task = _task_of(checkpoint, overrides)
     return StoredRun(checkpoint, ShardedModel(task, Partitioner.create("data")))
 
 
-def _task_of(record: Record, overrides: Mapping[str, Any]) -> Task:
-    config = migration.upgrade(record.config, find_task(record.config["task"]).Settings)
+def _task_of(checkpoint: Checkpoint, overrides: Mapping[str, Any]) -> Task:
+    record = checkpoint.record
+    schema = find_task(record.config["task"]).Settings
+    if isinstance(checkpoint, WeightFile):
+        config = merge(defaults_of(schema) | {"model": {}}, record.config)
+    else:
+        config = migration.upgrade(record.config, schema)
     config = apply_overrides(config, overrides)
     if config["data"].get("source") != record.config["data"].get("source"):
         config = _without_own_data(config, overrides)

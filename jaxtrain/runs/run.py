@@ -59,7 +59,7 @@ def run(
         unvalidated = job.exchange(bool(latest and latest.is_unvalidated))[0]
         if latest:
             check_description(plan, latest)
-            if latest.record.step - unvalidated >= plan.length.steps:
+            if not unvalidated and plan.is_finished(latest.record, latest.record.step):
                 log.info(f"The run in '{folder.path}' is finished. --overwrite trains it anew.")
                 return _sum_up(plan, folder, latest.record)
             state, record = resume(plan, latest)
@@ -98,10 +98,11 @@ def run(
             record, stop, unvalidated = fit(plan, state, record, reporter, saver, unvalidated)
             watch.is_training = False
         summary = _sum_up(plan, folder, record, unvalidated)
+        is_cut_short = unvalidated or not plan.is_finished(record, record.step)
         # A request at the last step of a fold or bag must still keep the next from starting.
-        if stop and (record.step - unvalidated < plan.length.steps or settings.is_member):
+        if stop and (is_cut_short or settings.is_member):
             raise StoppedError(
-                f"Stopped on request. Step {record.step} is saved, and the same command resumes."
+                f"{preemption.reason()} Step {record.step} is saved, and the same command resumes."
             )
         return summary
 
@@ -109,17 +110,24 @@ def run(
 def _sum_up(
     plan: Plan, folder: RunFolder, record: Record, unvalidated: bool = False
 ) -> dict[str, Any]:
+    is_finished = not unvalidated and plan.is_finished(record, record.step)
     summary: dict[str, Any] = {
         "workdir": str(folder.path),
         "name": plan.settings.name,
         "desc": plan.settings.desc,
         "step": record.step,
-        "finished": record.step - unvalidated >= plan.length.steps,
+        "finished": is_finished,
         "parameters": count_parameters(plan),
         "flops_per_update": plan.flops,
         "last": record.last,
         "best": record.best,
     }
+    if is_finished and record.step < plan.length.steps:
+        summary["stopped_early"] = True
+        log.info(
+            f"Stopped early: the last {plan.settings.patience} validations did not improve on the "
+            f"{plan.settings.best_metric} of step {record.best['step']}."
+        )
     if "test" in plan.splits:
         rows = folder.rows() if job.is_primary() else []
         tested = [row for row in rows if row["split"] == "test" and row["step"] <= record.step]

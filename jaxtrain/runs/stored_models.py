@@ -14,15 +14,15 @@ from jaxtrain.models.architecture import Architecture
 from jaxtrain.models.registry import look_up, resolving
 from jaxtrain.models.torch_modules import Builder, from_stored
 from jaxtrain.plugins import is_plugin
-from jaxtrain.runs.checkpoint import GRAPHS
+from jaxtrain.runs.checkpoint import Checkpoint
 from jaxtrain.runs.folder import RunFolder
 
 
 def stored_models(
-    checkpoint: Path, check_trust: Callable[[], None] = lambda: None
+    checkpoint: Checkpoint, check_trust: Callable[[], None] = lambda: None
 ) -> dict[str, Architecture]:
     """By name. `check_trust` is called before any code is imported for what the graphs lack."""
-    if not (checkpoint / GRAPHS).exists():
+    if not (graphs := checkpoint.graphs):
         return {}
 
     @cache
@@ -38,7 +38,7 @@ def stored_models(
     def factory(name: str, /, **options: Any) -> Any:
         return live(name).factory(**options)
 
-    found = read_conversions(checkpoint / GRAPHS, create)
+    found = read_conversions(graphs, checkpoint.path, create)
     return {
         name: from_stored([c for c in found if c.origin.name == name], partial(factory, name))
         for name in {conversion.origin.name for conversion in found}
@@ -71,5 +71,5 @@ def _latest_models(folder: RunFolder) -> dict[str, Architecture]:
     """Those of the last checkpoint that is whole. Folds and bags all have the same."""
     for step in reversed(folder.steps()):
         with suppress(UsageError):
-            return stored_models(folder.checkpoint(step).path)
+            return stored_models(folder.checkpoint(step))
     return _latest_models(members[0]) if (members := folder.members()) else {}

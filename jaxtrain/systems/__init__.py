@@ -48,6 +48,9 @@ class System:
     recognise_model: str | None = None
     """A function from a state dict to the name and options of the model that it fits, or None."""
 
+    describe_file: str | None = None
+    """A function of a bare file of weights and the overrides. It gives a config, or None."""
+
     def load(self, name: str) -> Any:
         return pkgutil.resolve_name(f"{self.package}.{name}")
 

@@ -24,6 +24,8 @@ class Progress:
     """The latest validation row."""
     unvalidated: bool = False
     """A stop cut this step's validation short. That and `on_epoch_end` come when it resumes."""
+    is_last: bool = False
+    """The run ends with this step, by its length or by early stopping."""
 
     @property
     def task(self) -> Task:
@@ -53,7 +55,8 @@ class Callback:
     """Override what you need. A method that is left alone costs nothing.
 
     Every process of a job makes every call, but only the first edits losses and predictions.
-    After a crash, what followed the last checkpoint happens again.
+    After a crash, what followed the last checkpoint happens again. A method that starts with `on_`
+    may raise `StoppedError`, and the run is then saved and stops as after a signal.
     """
 
     def on_run_start(self, run: Progress) -> None:

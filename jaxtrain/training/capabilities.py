@@ -10,8 +10,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol, runtime_checkable
 
+import jax
+
 from jaxtrain.data.examples import Examples
 from jaxtrain.data.packing import Part
+from jaxtrain.errors import UsageError
 from jaxtrain.interop.layout import Snapshot
 from jaxtrain.results.tables import Row
 from jaxtrain.training.task import Arrays, HostArrays, Runner
@@ -45,6 +48,26 @@ class Predicts(abc.ABC):
     @abc.abstractmethod
     def predict(self, runner: Runner, files: Mapping[str, str], output: Path, top_k: int) -> int:
         """Write results for the image paths in `files`, under their keys. Returns how many."""
+
+    def predict_arrays(self, runner: Runner, inputs: Any) -> Any:
+        """For `jaxtrain.load(...).predict`. Images come as a sequence that decoders take."""
+        raise UsageError(f"{type(self).__name__} predicts only to files: use `jaxtrain predict`.")
+
+
+class Deploys(abc.ABC):
+    """For `jaxtrain export` to ONNX."""
+
+    @abc.abstractmethod
+    def deployed(self, model: Any, images: jax.Array) -> Arrays:
+        """The outputs by name, for NHWC images from 0 to 1."""
+
+    @abc.abstractmethod
+    def input_shape(self) -> tuple[int, int, int]:
+        """The height, width and channels of an image."""
+
+    def size_step(self) -> int | None:
+        """If the model takes other sizes too, a number that should divide their sides."""
+        return None
 
 
 class NamedExamples(Examples, Protocol):

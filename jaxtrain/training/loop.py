@@ -1,8 +1,13 @@
 """The training loop."""
 
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
+
+import jax
 
 from jaxtrain.cluster import job, preemption
 from jaxtrain.console import log
@@ -34,16 +39,32 @@ def fit(
     def tell(event: str, step: int) -> None:
         """Only an event that some callback listens for waits for the devices."""
         for callback in callbacks.overriding(event):
-            with monitor.paused():
+            with monitor.paused(), preemption.taking_requests():
                 model = validator.model(state, step, reporter.output)
-                getattr(callback, event)(Progress(plan, model, record.last, unvalidated))
+                is_last = plan.is_finished(record, step)
+                getattr(callback, event)(Progress(plan, model, record.last, unvalidated, is_last))
 
     def save(step: int) -> Record:
-        tell("on_checkpoint", step)
+        with keeping_the_best(step, "on_checkpoint"):
+            tell("on_checkpoint", step)
         with monitor.paused():
             reporter.flush()
             saver.save(state, saved := replace(record, step=step), unvalidated=unvalidated)
         return saved
+
+    @contextmanager
+    def keeping_the_best(step: int, *events: str) -> Iterator[None]:
+        """A failure in here must not cost a new best. A resume then repeats its validation."""
+        is_best, is_alone = step == record.best.get("step"), jax.process_count() == 1
+        keep = partial(saver.save, state, replace(record, step=step), unvalidated=True)
+        if is_best and not is_alone and any(map(callbacks.overriding, events)):
+            keep()  # now, since a process that has failed cannot save together with the others
+        try:
+            yield
+        except Exception:
+            if is_best and is_alone:
+                keep()
+            raise
 
     if plan.settings.eval_first and not steps.start:
         with preemption.cancellable():
@@ -72,18 +93,20 @@ def fit(
                     record = save(step)
                     break
                 record = validator.rank(record, row)
-            if step in plan.figures:
-                with monitor.paused():
-                    _draw(plan, state, step, reporter)
-            if step in plan.epochs:
-                tell("on_epoch_end", step)
-            if step == steps.stop:
-                tell("on_run_end", step)
-            stop = preemption.should_stop()
+            is_last = plan.is_finished(record, step)
+            with keeping_the_best(step, "on_epoch_end", "on_run_end"):
+                if is_last or step in plan.figures:
+                    with monitor.paused():
+                        _draw(plan, state, step, reporter)
+                if is_last or step in plan.epochs:
+                    tell("on_epoch_end", step)
+                if is_last:
+                    tell("on_run_end", step)
+            stop, is_due = preemption.should_stop(), is_last or step in plan.checkpoints
             # Last, so that a checkpoint vouches for all else that its step writes.
-            if stop or step in plan.checkpoints or step in (record.best.get("step"), steps.start):
+            if stop or is_due or step in (record.best.get("step"), steps.start):
                 record = save(step)
-            if stop:
+            if stop or is_last:
                 break
         saver.wait()
     return record, stop, unvalidated

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 
 import jax
 
+from jaxtrain.cluster import preemption
 from jaxtrain.errors import DivergedError
 from jaxtrain.layers.faults import raise_faults, without_faults
 from jaxtrain.training.evaluation import IN_FLIGHT
@@ -75,7 +76,8 @@ class Monitor:
         # NaN marks an update that did not apply at this step.
         metrics = {name: float(v) for name, v in values.items() if not math.isnan(v)}
         for listener in self._listeners:
-            listener.on_batch_end(step, dict(metrics))
+            with preemption.taking_requests():
+                listener.on_batch_end(step, dict(metrics))
         if log:
             self._reporter.row("train", step, {"loss": metrics["loss"]} | metrics | self._speed())
 

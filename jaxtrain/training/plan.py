@@ -14,6 +14,7 @@ from jaxtrain.errors import UsageError
 from jaxtrain.settings import Settings
 from jaxtrain.training.callbacks import Callback, Callbacks
 from jaxtrain.training.flops import count_flops
+from jaxtrain.training.outputs import Record
 from jaxtrain.training.program import Program
 from jaxtrain.training.sharded_model import ShardedModel
 from jaxtrain.training.sharding import Partitioner
@@ -80,6 +81,14 @@ class Plan:
             self.program, {role: self.splits[role] for role in settings.scored}
         )
         self.validator.check_best_metric()
+
+    def is_finished(self, record: Record, step: int) -> bool:
+        """Whether the run ends at `step`, by its length or because it has stopped improving."""
+        patience, last, best = self.settings.patience, record.last, record.best
+        waited = last.get("step", 0) - best.get("step", step)
+        return step >= self.length.steps or bool(
+            patience and last.get("step") == step and waited >= patience * self.validations.period
+        )
 
     def batches(self, steps: range) -> AbstractContextManager[Iterator[Arrays]]:
         """The training batches of `steps`, on the devices."""

@@ -110,6 +110,8 @@ class Task(abc.ABC):
     Settings: ClassVar[type[schemas.Settings]] = schemas.Settings
     checkpoint_layout: CheckpointLayout = CheckpointLayout()
     """How the PyTorch original lays out its checkpoints."""
+    exported_internals: ClassVar[tuple[str, ...]] = ()
+    """How the paths start of the `Internal` variables that an exported model needs."""
 
     def __init__(self, settings: Any, description: Mapping[str, Any] | None = None) -> None:
         """`description` is what `describe` returned, when the task comes from a checkpoint."""

@@ -18,7 +18,7 @@ from jaxtrain.models.registry import find_architecture
 from jaxtrain.schema import Options, defaults_of, flatten
 
 RELEASED = Path(__file__).with_name("surface.txt")
-_GIVEN = ("Progress", "Runner")  # the trainer makes these, so their constructors are private
+_GIVEN = ("Progress", "Run", "Runner")  # the trainer makes these, so their constructors are private
 _SCRIPTS = ("parity/__main__.py", "scripts/benchmark.py", "scripts/launch_local.py")
 ROOT = Path(jaxtrain.__file__).parents[1]
 
@@ -97,7 +97,9 @@ def _models():
 
 def _recipes():
     for path in (ROOT / "configs").glob("*.py"):
-        yield from (f"recipe {path.name}:{name}" for name in runpy.run_path(str(path))["VARIANTS"])
+        yield from (
+            f"recipe {path.name}:{name}" for name in runpy.run_path(str(path)).get("VARIANTS", [""])
+        )
 
 
 if __name__ == "__main__":

@@ -13,7 +13,9 @@ from tests.conftest import ROOT
 VARIANTS = [
     f"configs/{path.name}:{variant}"
     for path in sorted((ROOT / "configs").glob("*.py"))
-    for variant in list(runpy.run_path(str(path))["VARIANTS"])[1:]  # the first is the default
+    for variant in list(runpy.run_path(str(path)).get("VARIANTS", ()))[
+        1:
+    ]  # the first is the default
 ]
 
 

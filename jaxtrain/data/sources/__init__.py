@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from jaxtrain.data.labelled import Source
-from jaxtrain.data.settings import SourceSettings
+from jaxtrain.data.settings import IN_MEMORY, SourceSettings
 from jaxtrain.data.sources import (
     celeba,
     chest_xray,
@@ -39,7 +39,9 @@ def open_source(settings: SourceSettings, multi_label: bool = False) -> Source:
     if name.startswith("hfds/"):
         return huggingface.open_named(name.removeprefix("hfds/"), settings)
     if is_plugin(name) and not path.is_absolute():
-        return plugin.open_named(name)
+        return plugin.open_named(name, settings)
+    if name.startswith(IN_MEMORY):
+        return plugin.open_given(name, settings)
     if not name or not path.exists():
         raise UsageError(
             f"'data.source' is '{name}', which is not a folder or a file. Give the path of your "

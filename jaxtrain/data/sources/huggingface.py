@@ -12,9 +12,9 @@ import numpy as np
 
 from jaxtrain.data.decoding import Stored
 from jaxtrain.data.labelled import LabelledImages, Source, encode, encode_sets, numbers
+from jaxtrain.data.rows import Rows
 from jaxtrain.data.settings import SourceSettings
 from jaxtrain.data.sources.features import choose_feature
-from jaxtrain.data.sources.rows import Rows
 from jaxtrain.data.sources.splits import WHOLE, family, splits_among
 from jaxtrain.data.text import clean
 from jaxtrain.errors import UsageError

@@ -10,10 +10,9 @@ from pathlib import Path
 
 import numpy as np
 
-from jaxtrain.data.bit_depth import peak_problems
 from jaxtrain.data.images import PixelArray, Scan, is_folder
 from jaxtrain.data.labelled import LabelledImages, Source, encode, numbers
-from jaxtrain.data.reading import raise_problems
+from jaxtrain.data.pixels import as_images
 from jaxtrain.data.settings import SourceSettings
 from jaxtrain.data.sources.splits import WHOLE, family, family_in, splits_among
 from jaxtrain.data.text import clean
@@ -116,7 +115,7 @@ def _read(
         names = next((_texts(archive[key]) for key in _CLASSES if key in archive), [])
         groups = np.array(_texts(archive[group_key])) if group_key else None
     origin = f"{path}:{image_key}"
-    images = PixelArray(_as_images(pixels, origin, bit_depth), origin)
+    images = PixelArray(as_images(pixels, origin, bit_depth), origin)
     labels = labels[:, 0] if labels.shape[1:] == (1,) else labels
     if labels.shape[:1] != pixels.shape[:1] or labels.ndim > 2:
         raise UsageError(
@@ -146,31 +145,3 @@ def _texts(array: np.ndarray) -> list[str]:
     """A MATLAB cell wraps each value in an array of its own."""
     values = (np.ravel(value)[0] if np.size(value) else "" for value in array.ravel())
     return [clean(v.decode(errors="replace") if isinstance(v, bytes) else str(v)) for v in values]
-
-
-def _as_images(pixels: np.ndarray, origin: str, bit_depth: int | None) -> np.ndarray:
-    """Bytes, with the channels last."""
-    if pixels.ndim == 4 and pixels.shape[1] in (1, 3) and pixels.shape[3] not in (1, 3, 4):
-        pixels = pixels.transpose(0, 2, 3, 1)
-    if pixels.shape[3:] == (1,):
-        pixels = pixels[..., 0]
-    if pixels.ndim < 3 or pixels.shape[3:] not in ((), (3,), (4,)) or not pixels.size:
-        raise UsageError(
-            f"'{origin}' has the shape {pixels.shape}. Store images as (count, height, width), or "
-            "with 1, 3 or 4 channels after that."
-        )
-    if pixels.dtype == np.uint8:
-        return pixels
-    if pixels.dtype == np.uint16 and not bit_depth and (peak := int(pixels.max())) > 255:
-        raise_problems(peak_problems(peak, f"The 16-bit images of '{origin}'"))
-    if pixels.dtype.kind in "iu" and bit_depth not in (None, 16):
-        return pixels  # which the decoder scales
-    if pixels.dtype.kind in "biuf":
-        low, high = pixels.min(), pixels.max()
-        white = 1 if high <= 1 else 65535 if high > 255 and pixels.dtype == np.uint16 else 255
-        if 0 <= low <= high <= white and (white == 1 or not np.any(pixels % 1)):
-            return np.rint(pixels * np.float32(255 / white)).astype(np.uint8)
-    raise UsageError(
-        f"The {pixels.dtype} values of '{origin}' are not plain pixels. Store whole numbers from "
-        "0 to 255, or fractions from 0 to 1, without normalising them."
-    )

@@ -1,29 +1,63 @@
-"""A source of the user's own: a function that gives `(images, labels)` for each split."""
+"""The user's own `(images, labels)` for each split, from a function or passed to `train`."""
 
-import os
-from collections.abc import Mapping, Sequence
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
 import numpy as np
-from PIL import Image
 
-from jaxtrain.data.decoding import Stored
 from jaxtrain.data.labelled import LabelledImages, Source, encode, encode_sets, numbers
-from jaxtrain.data.sources.rows import Rows
+from jaxtrain.data.pixels import in_memory
+from jaxtrain.data.settings import IN_MEMORY, SourceSettings
 from jaxtrain.errors import UsageError
 from jaxtrain.plugins import import_plugin
 
+_FORM = 'a dict such as {"train": (images, labels)}, with as many labels as images'
 
-def open_named(name: str) -> Source:
+_given: ContextVar[Mapping[str, Any]] = ContextVar("given")
+
+
+def open_named(name: str, settings: SourceSettings) -> Source:
     function = import_plugin(name)
     splits = function() if callable(function) else None
-    if not isinstance(splits, Mapping) or not all(map(_is_pair, splits.values())):
+    if not _are_splits(splits):
+        raise UsageError(f"As 'data.source', '{name}' must be a function that returns {_FORM}.")
+    return _source(name, splits, settings)
+
+
+@contextmanager
+def holding(splits: Any) -> Iterator[str]:
+    """A name for these data, which `open_given` knows in here. Other labels get another."""
+    if not _are_splits(splits):
+        raise UsageError(f"`data` must be {_FORM}.")
+    labels = [(name, _as_list(pair[1])) for name, pair in sorted(splits.items())]
+    name = f"{IN_MEMORY}{zlib.crc32(repr(labels).encode()):08x}"
+    token = _given.set({name: splits})
+    try:
+        yield name
+    finally:
+        _given.reset(token)
+
+
+def open_given(name: str, settings: SourceSettings) -> Source:
+    if name not in _given.get({}):
         raise UsageError(
-            f"As 'data.source', '{name}' must be a function that returns a dict such as "
-            '{"train": (images, labels)}, with as many labels as images.'
+            "This run was trained on arrays in memory. Pass them to jaxtrain.train as `data` "
+            "again, or name other data with --data."
         )
-    return {split: partial(_read, f"{name}/{split}", *pair) for split, pair in splits.items()}
+    return _source("data", _given.get()[name], settings)
+
+
+def _source(origin: str, splits: Any, settings: SourceSettings) -> Source:
+    depth = settings.bit_depth
+    return {name: partial(_read, f"{origin}/{name}", *pair, depth) for name, pair in splits.items()}
+
+
+def _are_splits(splits: Any) -> bool:
+    return isinstance(splits, Mapping) and bool(splits) and all(map(_is_pair, splits.values()))
 
 
 def _is_pair(value: Any) -> bool:
@@ -31,28 +65,35 @@ def _is_pair(value: Any) -> bool:
     return sized and len(value) == 2 and len(value[0]) == len(value[1])
 
 
-def _read(origin: str, items: Sequence[Any], given: Sequence[Any]) -> LabelledImages:
-    images = Rows(items, _image, origin)
-    if all(isinstance(label, str) for label in given):
+def _as_list(labels: Any) -> list[Any]:
+    """Of plain Python values, whichever library held them."""
+    if hasattr(labels, "tolist"):
+        return labels.tolist()
+    return [
+        sorted(own) if isinstance(own, set) else own.tolist() if hasattr(own, "tolist") else own
+        for own in labels
+    ]
+
+
+def _read(origin: str, items: Any, labels: Any, bit_depth: int | None) -> LabelledImages:
+    images, given = in_memory(items, origin, bit_depth), _as_list(labels)
+    if all(map(_is_text, given)):
         return LabelledImages(images, *encode(given), origin)
-    if all(isinstance(row, list | tuple | set) and all(map(_is_text, row)) for row in given):
+    if all(isinstance(row, list | tuple) and all(map(_is_text, row)) for row in given):
         return LabelledImages(images, *encode_sets(given), origin)
-    if all(isinstance(label, int | np.integer) and label >= 0 for label in given):
-        labels = np.asarray(given, np.int32)
-        return LabelledImages(images, labels, numbers(labels.max() + 1), origin, numbered=True)
+    array = np.array(given, object)
+    array = array[:, 0] if array.shape[1:] == (1,) else array
+    if all(isinstance(n, int | float) and n >= 0 and n % 1 == 0 for n in array.flat):
+        if array.ndim == 1:
+            classes = numbers(int(array.max()) + 1)
+            return LabelledImages(images, array.astype(np.int32), classes, origin, numbered=True)
+        if array.ndim == 2 and array.max() <= 1:
+            classes = numbers(array.shape[1])
+            return LabelledImages(images, array.astype(bool), classes, origin, numbered=True)
     raise UsageError(
-        f"The labels of '{origin}' must all be names, all be numbers from 0, or all be lists of "
-        "names."
+        f"The labels of '{origin}' must all be names, all be numbers from 0, all be lists of "
+        "names, or all be rows of 0 and 1."
     )
-
-
-def _image(item: Any) -> Stored:
-    if isinstance(item, str | bytes | os.PathLike):
-        return os.fspath(item)
-    if isinstance(item, Image.Image) and item.mode in ("P", "PA", "CMYK"):
-        item = item.convert("RGBA")  # as an array it would pass for grey, or for RGBA
-    pixels = np.asarray(item)
-    return pixels[..., 0] if pixels.shape[2:] == (1,) else pixels
 
 
 def _is_text(value: Any) -> bool:

@@ -14,9 +14,9 @@ from filelock import FileLock
 from jaxtrain.console import log, progress_bar
 from jaxtrain.data.caching import cached
 from jaxtrain.data.labelled import LabelledImages, Source, numbers
+from jaxtrain.data.rows import Rows
 from jaxtrain.data.settings import SourceSettings
 from jaxtrain.data.sources.features import choose_feature
-from jaxtrain.data.sources.rows import Rows
 from jaxtrain.errors import UsageError
 
 _READ_AT_ONCE = 256

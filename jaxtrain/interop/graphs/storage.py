@@ -3,12 +3,13 @@
 Reading it runs no code. A node can only name an entry of the interpreter's tables.
 """
 
+import io
 import json
 import zlib
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, BinaryIO
 from zipfile import BadZipFile
 
 import numpy as np
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
     from jaxtrain.interop.graphs.source import Source
 
 
-def write_conversions(path: Path, conversions: Sequence[Conversion]) -> None:
+def write_conversions(file: Path | BinaryIO, conversions: Sequence[Conversion]) -> None:
     arrays: list[np.ndarray] = []
 
     def encode(value: Any) -> Any:
@@ -40,13 +41,15 @@ def write_conversions(path: Path, conversions: Sequence[Conversion]) -> None:
         for conversion in conversions
     ]
     text = np.frombuffer(json.dumps(listed, default=encode).encode(), np.uint8)
-    np.savez_compressed(path, *arrays, json=text)
+    np.savez_compressed(file, *arrays, json=text)
 
 
-def read_conversions(path: Path, create: Callable[[Origin, int], "Source"]) -> list[Conversion]:
+def read_conversions(
+    content: bytes, path: Path, create: Callable[[Origin, int], "Source"]
+) -> list[Conversion]:
     """`create` is called only if a graph is missing, or new weights are to be drawn."""
     try:
-        with np.load(path, allow_pickle=False) as file:
+        with np.load(io.BytesIO(content), allow_pickle=False) as file:
             listed = json.loads(file["json"].tobytes(), object_hook=partial(_decode, file))
         conversions = [_conversion(create, **stored) for stored in listed]
     except (ValueError, TypeError, KeyError, EOFError, BadZipFile, zlib.error) as error:

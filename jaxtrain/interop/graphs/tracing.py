@@ -1,11 +1,13 @@
 """From a `torch.nn.Module` to a `Graph`, through `torch.export`."""
 
 import copy
+import inspect
 import logging
 import operator
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from functools import cache
 from typing import Any
 from unittest import mock
 
@@ -70,10 +72,8 @@ def _export(module: torch.nn.Module, shape: tuple[int, ...], training: bool, bat
     for overload in list(table.keys()):
         if overload.namespace == "aten" and overload.overloadpacket.__name__ in _KEPT_WHOLE.split():
             del table[overload]
-    # A graph of one example is mapped over a batch, and its batch norms then see all of that.
-    unchecked = mock.patch.object(torch.nn.functional, "_verify_batch_size", create=True)
     try:
-        with _quiet(), torch.enable_grad(), unchecked if batch == 1 else nullcontext():
+        with _quiet(), torch.enable_grad(), _norms_of_a_batch() if batch == 1 else nullcontext():
             sizes = ({0: torch.export.Dim.AUTO} if batch > 1 else None,)
             program = torch.export.export(module, (example,), dynamic_shapes=sizes)
             _mark_regions_without_gradients(program)
@@ -84,6 +84,42 @@ def _export(module: torch.nn.Module, shape: tuple[int, ...], training: bool, bat
             f"{'training' if training else 'evaluation'} mode ({headline(error)}). Check that it "
             "takes such inputs, and that no tensor's values decide its control flow or a shape."
         ) from error
+
+
+def _norms_of_a_batch() -> Any:
+    """A graph of one example is mapped over a batch, and its batch norms then see all of that.
+
+    PyTorch's own operator would refuse a pooled map of one example, so a twin stands in.
+    """
+    usual, twin = torch.nn.functional.batch_norm, _twin_norm()
+
+    def batch_norm(*arguments: Any, **keywords: Any) -> torch.Tensor:
+        bound = inspect.signature(usual).bind(*arguments, **keywords)
+        bound.apply_defaults()
+        x, mean, var, weight, bias, training, momentum, eps = bound.args
+        if not training or mean is None:
+            return usual(*bound.args)
+        y, _, _, new_mean, new_var = twin(x, weight, bias, mean, var, True, momentum, eps)
+        mean.copy_(new_mean.detach())
+        var.copy_(new_var.detach())
+        return y
+
+    return mock.patch.object(torch.nn.functional, "batch_norm", batch_norm)
+
+
+@cache
+def _twin_norm() -> Any:
+    def shapes(x: Any, weight: Any, bias: Any, mean: Any, *_: Any) -> tuple[torch.Tensor, ...]:
+        return tuple(map(torch.empty_like, (x, mean, mean, mean, mean)))
+
+    schema = (
+        "(Tensor x, Tensor? weight, Tensor? bias, Tensor mean, Tensor var, bool training, "
+        "float momentum, float eps) -> (Tensor, Tensor, Tensor, Tensor, Tensor)"
+    )
+    name = "jaxtrain::_native_batch_norm_legit_functional"
+    twin = torch.library.custom_op(name, shapes, mutates_args=(), schema=schema)
+    twin.register_fake(shapes)
+    return twin
 
 
 def _mark_regions_without_gradients(program: Any) -> None:
@@ -104,7 +140,7 @@ def _mark_regions_without_gradients(program: Any) -> None:
 
 def _nodes(graph: torch.fx.Graph) -> Iterator[Node]:
     for node in (node for node in graph.nodes if node.op == "call_function"):
-        is_aten = getattr(node.target, "namespace", None) == "aten"
+        is_aten = getattr(node.target, "namespace", None) in ("aten", "jaxtrain")
         name = node.target.__name__ if is_aten else f"python.{node.target.__name__}"
         if name.startswith(("_assert", "sym_constrain")):
             continue

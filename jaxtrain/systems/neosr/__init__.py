@@ -9,5 +9,6 @@ SYSTEM = System(
     option_file="option_file:NeosrOptions",
     files=[r"evaluations/[^/]+/images\.csv"],
     data_task="data.folders:task_for",
+    describe_file="bare_files:describe",
     refuse_model="models:refuse_missing",
 )

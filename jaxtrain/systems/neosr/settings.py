@@ -21,7 +21,7 @@ from jaxtrain.systems.neosr.tiling import TileSettings
 _ANCHORS = ("pixel", "mssim", "perceptual", "dists", "fdl")
 # What neosr's and spandrel's networks call the factor, and the images' channels.
 _SCALE_OPTIONS = ("upscale", "scale", "up_scale", "upscale_factor", "upscaling_factor")
-_CHANNEL_OPTIONS = (
+CHANNEL_OPTIONS = (
     *("num_in_ch", "num_out_ch", "in_ch", "out_ch", "in_chans", "in_nc", "out_nc", "n_colors"),
     *("in_channels", "out_channels", "inp_channels"),
 )
@@ -30,7 +30,7 @@ _CHANNEL_OPTIONS = (
 def implied_options(scale: int, channels: int, is_known: bool = True) -> dict[str, int]:
     """Under each name that they go by. In a user's model, `scale` may mean anything."""
     factors = _SCALE_OPTIONS if is_known else _SCALE_OPTIONS[:1]
-    counts = _CHANNEL_OPTIONS if is_known else _CHANNEL_OPTIONS[:5]
+    counts = CHANNEL_OPTIONS if is_known else CHANNEL_OPTIONS[:5]
     return dict.fromkeys(factors, scale) | dict.fromkeys(counts, channels)
 
 
@@ -72,6 +72,10 @@ _OPTIMIZER: dict[str, Any] = {
 class SuperResolutionSettings(Settings):
     lower_is_better: ClassVar = (*Settings.lower_is_better, "dists")
     required: ClassVar = {"loss.pixel.weight": 1.0}
+    inference_keys: ClassVar = (
+        *("model", "scale", "tile", "data.channels", "data.patch_size", "data.bit_depth"),
+        "data.exif",
+    )
 
     batch_size: Size = 8
     """Patches per update, over all devices and accumulation steps."""
@@ -155,7 +159,7 @@ class SuperResolutionSettings(Settings):
                 raise ValueError(
                     f"'model.{key}' is {factor} and 'scale' is {self.scale}. Set 'scale' alone."
                 )
-        for key in _CHANNEL_OPTIONS if self._is_known else ():
+        for key in CHANNEL_OPTIONS if self._is_known else ():
             if (count := self.model.given.get(key, self.data.channels)) != self.data.channels:
                 raise ValueError(
                     f"'model.{key}' is {count} and 'data.channels' is {self.data.channels}. Set "

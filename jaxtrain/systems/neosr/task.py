@@ -9,11 +9,13 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 
 from jaxtrain.cluster import job
 from jaxtrain.console import log
 from jaxtrain.data.examples import Examples
+from jaxtrain.data.images import Images
 from jaxtrain.data.packing import Part
 from jaxtrain.errors import UsageError
 from jaxtrain.interop.graphs.module import expect
@@ -29,8 +31,16 @@ from jaxtrain.systems.neosr.mixing import mix
 from jaxtrain.systems.neosr.objective import Networks, Objective
 from jaxtrain.systems.neosr.settings import SuperResolutionSettings
 from jaxtrain.systems.neosr.tiling import upscale_all
-from jaxtrain.systems.neosr.upscaling import upscale_files
-from jaxtrain.training.capabilities import ChecksData, Findings, Packs, Predicts, Report, Reports
+from jaxtrain.systems.neosr.upscaling import upscale_files, upscale_images
+from jaxtrain.training.capabilities import (
+    ChecksData,
+    Deploys,
+    Findings,
+    Packs,
+    Predicts,
+    Report,
+    Reports,
+)
 from jaxtrain.training.groups import create_group
 from jaxtrain.training.task import Arrays, HostArrays, RunLength, Runner, Task, Update
 
@@ -38,7 +48,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
-class SuperResolution(Task, ChecksData, Packs, Predicts, Reports):
+class SuperResolution(Task, ChecksData, Deploys, Packs, Predicts, Reports):
     """The generator maps NHWC images in 0..1 to larger ones. The discriminator gives logits."""
 
     Settings = SuperResolutionSettings
@@ -194,6 +204,20 @@ class SuperResolution(Task, ChecksData, Packs, Predicts, Reports):
         return upscale_files(
             runner, _upscale, files, output, decode=decode, skip_broken=skip, **self._tiling
         )
+
+    def predict_arrays(self, runner: Runner, inputs: Images) -> np.ndarray | list[np.ndarray]:
+        """Bytes with the channels last, as a list if the sizes differ."""
+        return upscale_images(runner, _upscale, inputs, decode=self._data.decode, **self._tiling)
+
+    def deployed(self, model: Networks, images: jax.Array) -> Arrays:
+        return {"output": jnp.clip(model.net_g(images), 0, 1)}
+
+    def input_shape(self) -> tuple[int, int, int]:
+        side = self.settings.tile.size or self.settings.data.patch_size
+        return side, side, self.settings.data.channels
+
+    def size_step(self) -> int:
+        return self._tiling["multiple"]
 
     def inspect(self, model: Networks, batch: Arrays) -> Arrays | None:
         # Without validation these are training examples, whose inputs may not be made yet.

@@ -13,7 +13,7 @@ from jaxtrain.cluster.job import is_primary
 from jaxtrain.console import log
 from jaxtrain.data.bit_depth import depth_problems
 from jaxtrain.data.decoding import BrokenImageError, Decoder
-from jaxtrain.data.images import SUFFIXES, ImageFiles
+from jaxtrain.data.images import SUFFIXES, ImageFiles, Images
 from jaxtrain.data.reading import raise_problems
 from jaxtrain.errors import UsageError
 from jaxtrain.systems.neosr.data.pictures import Picture, check_format, read_picture, write_picture
@@ -70,6 +70,35 @@ def upscale_files(
             job = jobs[index]
             write_picture(_completed(read_picture(job.source, decode), colours), job.target)
     return len(jobs)
+
+
+def upscale_images(
+    runner: Runner, forward: Forward, images: Images, *, decode: Decoder, **tiling: Any
+) -> np.ndarray | list[np.ndarray]:
+    """The same for images in memory, whose colours alone are returned, in 8 bits."""
+    raise_problems(depth_problems(decode, images, thorough=True))
+
+    def finish(_: int, rows: np.ndarray) -> np.ndarray:
+        return _rounded(255 * rows, np.dtype(np.uint8))
+
+    found = dict(upscale_all(runner, forward, _Decoded(images, decode), finish=finish, **tiling))
+    outputs = [found[index] for index in range(len(images))]
+    return np.stack(outputs) if len({output.shape for output in outputs}) == 1 else outputs
+
+
+@dataclass(frozen=True)
+class _Decoded:
+    images: Images
+    decode: Decoder
+
+    def __len__(self) -> int:
+        return len(self.images)
+
+    def size(self, index: int) -> tuple[int, int]:
+        return self.decode.size(self.images[index], self.images.name(index))
+
+    def lq(self, index: int) -> np.ndarray:
+        return np.atleast_3d(np.asarray(self.decode(self.images[index], self.images.name(index))))
 
 
 @dataclass(frozen=True)

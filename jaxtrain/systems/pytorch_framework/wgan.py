@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -39,6 +39,11 @@ class WGANData(ArraySettings):
 
 
 class WGANSettings(ArrayTaskSettings):
+    inference_keys: ClassVar = (
+        *("model", "seed", "data.sections", "data.noise_size", "data.norm", "data.image_size"),
+        *("data.channels", "data.patch_size", "data.patch_stride"),
+    )
+
     n_critic: Size = 1
     """The generator learns from every `n_critic`-th batch of an epoch, from the first."""
     lambda_gp: NonNegative = 10.0
@@ -163,8 +168,7 @@ class WGANGP(ArrayTask, Predicts):
         if output.suffix.lower() not in (*SUFFIXES, ".png"):
             raise UsageError(f"'{output}' names no format. End it in .npz, .mat or .png.")
         sources = self._sources(source)
-        samples = ArrayExamples({"source": sources}, np.arange(len(sources)))
-        made = self._whole_samples(runner, _generate, self._present(samples, ["source"], source))
+        made = self._made_from(runner, sources, source)
         if output.suffix.lower() in SUFFIXES:
             write_arrays(output, {"real_source": sources} | made)
             return len(sources)
@@ -174,6 +178,17 @@ class WGANGP(ArrayTask, Predicts):
         with writing(output) as path:
             figures.sheet(made["fake_target"], scaling.lower, scaling.upper).save(path, "png")
         return len(sources)
+
+    def predict_arrays(self, runner: Runner, inputs: Any) -> np.ndarray:
+        """Samples, from an array of sources or from a count."""
+        is_named = isinstance(inputs, int | str | Path)
+        sources = self._sources(str(inputs)) if is_named else np.atleast_1d(np.asarray(inputs))
+        array_files.check_numbers(sources, "The input")
+        return self._made_from(runner, sources, "the input")["fake_target"]
+
+    def _made_from(self, runner: Runner, sources: np.ndarray, origin: str) -> HostArrays:
+        samples = ArrayExamples({"source": sources}, np.arange(len(sources)))
+        return self._whole_samples(runner, _generate, self._present(samples, ["source"], origin))
 
     def _sources(self, given: str) -> np.ndarray:
         """From a count, or from the one array of a file or its `source`."""

@@ -29,6 +29,10 @@ class AttributeSettings(ImageSettings):
 
 class SubspacesSettings(Settings):
     lower_is_better: ClassVar = (*Settings.lower_is_better, "kernel_between")
+    inference_keys: ClassVar = (
+        *("model", "kernel", "dim_out", "alpha", "beta", "support_size", "batch_size"),
+        *("data.attributes", "data.drop_unlabelled", "data.cut_top", "data.bit_depth"),
+    )
 
     kernel: Kernel = "linear"
     """How embeddings are compared. Under `gaussian` the model has one more output, a scale."""

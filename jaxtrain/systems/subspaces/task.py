@@ -42,6 +42,7 @@ class Subspaces(AttributeData):
     """The root module is any encoder of NHWC images, with a `memory` and its `fitted` minterms."""
 
     Settings = SubspacesSettings
+    exported_internals = ("fitted.",)
 
     def __init__(self, settings: Any, description: Mapping[str, Any] | None = None) -> None:
         super().__init__(settings, description)
@@ -110,6 +111,10 @@ class Subspaces(AttributeData):
 
     def _embed(self, model: Any, batch: Arrays) -> Float[Array, "batch dim"]:
         return self._without_scale(self._outputs(model, batch))
+
+    def deployed(self, model: Any, images: jax.Array) -> Arrays:
+        batch = {"image": self.preprocessing.normalize_unit(images)}
+        return {"embedding": self._embed(model, batch)}
 
     def settle(self, internals: HostArrays) -> HostArrays:
         return fitting.settle(internals, self.settings, self._classify)

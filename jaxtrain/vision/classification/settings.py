@@ -1,6 +1,6 @@
 """The settings of classification."""
 
-from typing import Literal, Self
+from typing import ClassVar, Literal, Self
 
 import pydantic
 
@@ -40,6 +40,8 @@ class ClassifiedImages(ImageSettings):
 
 
 class ClassificationSettings(Settings):
+    inference_keys: ClassVar = ("model", "loss_weights", "data.bit_depth")
+
     label_smoothing: Fraction = 0.0
     """The share of each training target that is spread over all classes."""
     class_weights: str | None = None

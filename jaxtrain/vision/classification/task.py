@@ -65,8 +65,7 @@ class Classification(ClassifierData):
         return self.settings.model.create(rngs, num_classes=outputs)
 
     def updates(self, model: nnx.Module, length: RunLength) -> Sequence[Update]:
-        prep = self.preprocessing
-        expect(model, (prep.size, prep.size, prep.channels), training=True)
+        expect(model, self.input_shape(), training=True)
         group = create_group("model", self.settings.optimizer, model, length)
         return [Update("model", self.loss, [group])]
 
@@ -181,10 +180,19 @@ class Classification(ClassifierData):
         return reports.report(self.summarize(outputs), labels, predictions, names)
 
     def _predictor(self, runner: Runner) -> Forward:
+        if not self.classes:
+            raise UsageError(
+                "This model has no head, and so no classes to predict. Fine-tune it, or take its "
+                "features with `jaxtrain features`."
+            )
         return self._probabilities
 
     def _probabilities(self, model: nnx.Module, batch: Arrays) -> Arrays:
         return {"probabilities": self._chances(self._logits(model, batch, Probe()))}
+
+    def deployed(self, model: Any, images: jax.Array) -> Arrays:
+        logits = self._logits(model, {"image": self.preprocessing.normalize_unit(images)}, Probe())
+        return {"probabilities": self._chances(logits), "logits": logits}
 
     def _chances(self, logits: Logits) -> Logits:
         return jax.nn.softmax(logits)

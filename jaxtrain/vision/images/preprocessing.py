@@ -103,6 +103,12 @@ class Preprocessing(Options):
         mean, std = self._statistics(images.ndim)
         return (self.pixels(images) / 255 - mean) / std
 
+    def normalize_unit(self, images: Float[Array, "*batch c"]) -> Float[Array, "*batch c"]:
+        """The same for pixels from 0 to 1."""
+        mean, std = self._statistics(images.ndim)
+        low, high = self.clip or (0, 0)
+        return ((jnp.clip(images, low / 255, high / 255) if self.clip else images) - mean) / std
+
     def pixels(
         self, images: UInt8[Array, "*batch channels"] | Float[Array, "*batch channels"]
     ) -> Float[Array, "*batch channels"]:

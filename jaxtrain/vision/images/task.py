@@ -2,6 +2,7 @@
 
 import abc
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,7 @@ from jaxtrain.errors import UsageError
 from jaxtrain.results.tables import Row, write_table
 from jaxtrain.training.capabilities import (
     ChecksData,
+    Deploys,
     Findings,
     HasFeatures,
     Packs,
@@ -37,7 +39,7 @@ from jaxtrain.vision.images.preprocessing import Preprocessing
 Transform = Callable[[Image.Image, np.random.Generator], Image.Image]
 
 
-class ImageTask(Task, ChecksData, HasFeatures, Packs, Predicts, Reports):
+class ImageTask(Task, ChecksData, Deploys, HasFeatures, Packs, Predicts, Reports):
     """Its settings have a `model`, and `ImageSettings` as their `data`.
 
     A batch has each `image` as bytes, and its `label`.
@@ -147,6 +149,15 @@ class ImageTask(Task, ChecksData, HasFeatures, Packs, Predicts, Reports):
                     yield {"file": names[index], **self._prediction(own, top_k)}
 
         return write_table(output, rows())
+
+    def predict_arrays(self, runner: Runner, inputs: Images) -> np.ndarray:
+        """(images, classes) probabilities."""
+        raise_problems(depth_problems(self.preprocessing.decoder(self.settings.data), inputs))
+        examples = replace(self.present(inputs), skip_broken=False)  # each must have its row
+        return runner.collect(self._predictor(runner), examples)["probabilities"]
+
+    def input_shape(self) -> tuple[int, int, int]:
+        return self.preprocessing.size, self.preprocessing.size, self.preprocessing.channels
 
     @abc.abstractmethod
     def _predictor(self, runner: Runner) -> Forward:

@@ -1,0 +1,51 @@
+"""Compare runs in one table of their settings and scores, and one picture of their curves.
+
+examples:
+  jaxtrain compare runs/lr-*
+  jaxtrain compare runs/small runs/large --metrics=loss,accuracy --output=sizes.png
+"""
+
+import argparse
+from pathlib import Path
+
+from jaxtrain import ownership
+from jaxtrain.commands.run_arguments import add_overwrite, user_path
+from jaxtrain.errors import UsageError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("runs", nargs="+", metavar="RUN", help="the folder of a run")
+    parser.add_argument(
+        "--metrics", metavar="A,B", help="default: the loss, and the usual scores of the task"
+    )
+    parser.add_argument(
+        "--output",
+        type=user_path,
+        default=Path("comparison.png"),
+        metavar="FILE",
+        help="the picture, beside which the table goes as CSV; default: comparison.png",
+    )
+    add_overwrite(parser)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from jaxtrain.console import log
+    from jaxtrain.results.files import write_figure
+    from jaxtrain.results.tables import print_table, write_table
+    from jaxtrain.runs.comparing import Comparison
+
+    picture = arguments.output if arguments.output.suffix else arguments.output / "comparison.png"
+    if picture.suffix.lower() != ".png":
+        raise UsageError(f"'{picture}' would be a PNG picture. End --output with .png.")
+    comparison = Comparison(arguments.runs, (arguments.metrics or "").replace(",", " ").split())
+    table, rows = picture.with_suffix(".csv"), comparison.table()
+    print_table([{key: _shown(value) for key, value in row.items()} for row in rows])
+    with ownership.guarding("compare", overwrite=arguments.overwrite):
+        ownership.check(table)
+        write_figure(picture, comparison.figure())
+        write_table(table, rows)
+    log.info(f"The curves are in '{picture}', and the table is in '{table}'.")
+
+
+def _shown(value: object) -> object:
+    return f"{value:.4g}" if isinstance(value, float) else value

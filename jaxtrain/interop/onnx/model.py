@@ -1,0 +1,95 @@
+"""From a function to a whole ONNX model."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+import onnx
+from onnx import helper
+
+from jaxtrain import __version__
+from jaxtrain.errors import UsageError
+from jaxtrain.interop.onnx.graph import INPUT, Graph, SizeDependentError, Value
+from jaxtrain.interop.onnx.operators import OPERATORS
+from jaxtrain.interop.onnx.steps import Operand, Step, trace
+
+_SIDES = "batch", "channels", "height", "width"
+_LARGEST_BROADCAST = 2**20  # that is stored, and not computed
+
+
+def to_onnx(
+    function: Callable[[jax.Array], Mapping[str, jax.Array]],
+    shapes: Sequence[tuple[int, ...]],
+    *,
+    opset: int,
+    half: bool,
+) -> onnx.ModelProto:
+    """`function` takes NCHW images. Each shape after the first makes one axis dynamic.
+
+    Raises:
+        SizeDependentError: The graph cannot follow how the function depends on those axes.
+    """
+    traces = [trace(function, shape) for shape in shapes]
+    if len({tuple(step.name for step in steps) for steps, _ in traces}) > 1:
+        raise SizeDependentError("it takes other steps at other sizes")
+    graph, values = Graph(shapes, opset, half), {0: Value(INPUT)}
+
+    def read(alike: Sequence[Operand]) -> Any:
+        first = alike[0]
+        if type(first) is int:
+            return values[first]
+        is_same = all(other is first or np.array_equal(other, first) for other in alike)
+        return np.asarray(first) if is_same else graph.varying(list(map(np.asarray, alike)))
+
+    for graph.alike in zip(*(steps for steps, _ in traces), strict=True):
+        operands = list(map(read, zip(*(step.inputs for step in graph.alike), strict=True)))
+        values |= zip(graph.alike[0].outputs, _translate(graph, operands), strict=True)
+
+    outputs, results = [], [jax.eval_shape(function, _example(shape)) for shape in shapes]
+    for name in sorted(results[0], key=lambda name: name == "logits"):
+        found = graph.laid_out(read([named[name] for _, named in traces]))
+        graph.nodes.append(helper.make_node("Identity", [found], [name]))
+        outputs.append(_declare(name, [own[name].shape for own in results], f"{name}_"))
+    whole = helper.make_graph(
+        graph.nodes, "model", [_declare(INPUT, shapes)], outputs, graph.constants
+    )
+    opsets = [helper.make_opsetid("", opset)]
+    return helper.make_model_gen_version(
+        whole, opset_imports=opsets, producer_name="jaxtrain", producer_version=__version__
+    )
+
+
+def _translate(graph: Graph, operands: Sequence[Any]) -> list[Any]:
+    """What depends on the weights alone is computed now, such as a mask or a folded kernel."""
+    step: Step = graph.alike[0]
+    is_constant = not any(isinstance(operand, Value) for operand in operands)
+    is_large = step.name == "broadcast_in_dim" and step.result.size > _LARGEST_BROADCAST
+    if (
+        is_constant
+        and not is_large
+        and all(s.result.shape == step.result.shape for s in graph.alike)
+    ):
+        return step.evaluate(operands)
+    try:
+        if step.name not in OPERATORS:
+            raise NotImplementedError
+        results = OPERATORS[step.name](graph, step, *operands)
+    except NotImplementedError:
+        raise UsageError(
+            f"This model cannot be written as ONNX: jaxtrain has no translation of its "
+            f"'{step.name}'. Export its weights as .safetensors instead."
+        ) from None
+    return results if isinstance(results, list) else [results]
+
+
+def _example(shape: tuple[int, ...]) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(shape, np.float32)
+
+
+def _declare(name: str, shapes: Sequence[Sequence[int]], prefix: str = "") -> Any:
+    sides = [
+        column[0] if len(set(column)) == 1 else prefix * (axis > 0) + _SIDES[axis]
+        for axis, column in enumerate(zip(*shapes, strict=True))
+    ]
+    return helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, sides)

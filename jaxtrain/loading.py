@@ -1,0 +1,120 @@
+"""A trained model, used from Python."""
+
+import os
+from collections.abc import Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import jax
+from flax import nnx
+from ml_collections import ConfigDict
+from PIL import Image
+
+from jaxtrain.backends.cuda import driver
+from jaxtrain.data.images import ImageFiles, Images, find_images
+from jaxtrain.data.pixels import in_memory
+from jaxtrain.ensembles.inference import average_with, open_ensemble
+from jaxtrain.errors import UsageError
+from jaxtrain.training import runtime
+from jaxtrain.training.capabilities import Predicts
+from jaxtrain.training.runner import LoadedModel
+
+
+class Run:
+    """What `load` gives: weights on the devices, with all that is needed to apply them."""
+
+    def __init__(self, loaded: LoadedModel, build: Any) -> None:
+        self._loaded, self._task, self._build = loaded, loaded.evaluator.task, build
+
+    @property
+    def step(self) -> int:
+        """The updates that the weights have had."""
+        return self._loaded.step
+
+    @property
+    def classes(self) -> tuple[str, ...]:
+        """The name of each column that `predict` gives. It is empty for a task without classes."""
+        return tuple(self._task.describe().get("classes", ()))
+
+    @property
+    def config(self) -> ConfigDict:
+        """Every setting of the run."""
+        return ConfigDict(self._task.settings.to_json())
+
+    @property
+    def model(self) -> nnx.Module:
+        """The network in evaluation mode. It takes NHWC images that are normalised already."""
+        return self._model
+
+    @cached_property
+    def _model(self) -> nnx.Module:
+        if getattr(self._loaded, "others", ()):
+            raise UsageError("Each bag has a model of its own. Load one, such as RUN/bag-1.")
+        root = self._build(self._loaded.params, self._loaded.buffers, jax.random.key(0))
+        root.eval()
+        is_wrapped = self._task.checkpoint_layout.parts and getattr(
+            self._task, "reads_images", False
+        )
+        return getattr(root, self._task.checkpoint_layout.parts[0]) if is_wrapped else root
+
+    def predict(self, images: Any) -> Any:
+        """A row of probabilities for each image, or an upscaler's or a generator's images.
+
+        Args:
+            images: An array of images, or a list of arrays, Pillow images or paths. A single image
+                counts as a list of one, and a folder as the images in it. A generator takes a
+                count, or an array of sources.
+
+        Returns:
+            A NumPy array. An upscaler's has bytes and its channels last, and is a list of arrays
+            if the sizes differ.
+        """
+        task = self._task
+        if not isinstance(task, Predicts):
+            raise UsageError(f"The task '{task.settings.task}' makes no predictions.")
+        depth = getattr(task.settings.data, "bit_depth", None)
+        inputs = _as_images(images, depth) if task.reads_images else images
+        with runtime.configured(task.settings):
+            return task.predict_arrays(self._loaded, inputs)
+
+
+def load(
+    source: str | Path,
+    *,
+    step: str | int = "last",
+    ema: bool = False,
+    overrides: Mapping[str, Any] | None = None,
+    trust_code: bool = False,
+) -> Run:
+    """A trained model with its classes and its preprocessing. The training data are not needed.
+
+    Args:
+        source: A run's folder, an export in safetensors, a published upscaler's file, or
+            `hf://OWNER/NAME`.
+        step: Which checkpoint of a run: `last`, `best` or a number.
+        ema: Take the moving average of the weights.
+        overrides: Other settings by dotted key, such as `{"tile.size": 128}`.
+        trust_code: Let a run that you did not make on this machine import the modules it names.
+    """
+    driver.skip_idle_plugin()
+    stored, others = open_ensemble(source, step, overrides or {}, trust_code=trust_code)
+    with stored.loaded(None, ema=ema) as loaded:
+        return Run(average_with(loaded, others, ema=ema), stored.model.skeleton.bind)
+
+
+def _as_images(given: Any, bit_depth: int | None) -> Images:
+    if isinstance(given, str | os.PathLike):
+        return ImageFiles(list(find_images(Path(given).expanduser()).values()))
+    shape = getattr(given, "shape", ())
+    if len(shape) == 3 and shape[0] == 3 and shape[2] > 4:
+        raise UsageError(
+            f"An array of shape {tuple(shape)} may be one image with its channels first, or three "
+            "grey ones. Pass `[image]` for one, or `list(images)` for three."
+        )
+    is_single = len(shape) == 2 or (len(shape) == 3 and shape[2] <= 4)
+    items = [given] if is_single or isinstance(given, Image.Image | bytes) else given
+    items = items if hasattr(items, "__len__") else list(items)
+    if not len(items):
+        raise UsageError("There are no images to predict.")
+    return in_memory(items, "images", bit_depth)

@@ -1,0 +1,54 @@
+"""A model by name, fresh or with published weights."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from flax import nnx
+
+from jaxtrain.errors import UsageError
+from jaxtrain.interop.fitting import fit
+from jaxtrain.interop.mapping import tensor_map, variables_by_path
+from jaxtrain.models import hub, registry
+from jaxtrain.plugins import is_plugin
+from jaxtrain.settings import FinetuneSettings
+
+
+def create_model(name: str, *, rngs: nnx.Rngs | None = None, **options: Any) -> nnx.Module:
+    """A model in training mode, which takes NHWC images.
+
+    Args:
+        name: One of `list_models()`, `timm/NAME`, `spandrel/ARCHITECTURE`, `module:factory` for a
+            model of your own, or `hf://OWNER/NAME` for a model of the hub with its weights.
+        rngs: The source of the initial weights and of dropout. Seed 0 by default.
+        **options: The options of the model's family, which override what the name implies, and
+            `pretrained=True` for timm's default weights. Published weights get a new head for
+            another `num_classes`, and are adapted to another `img_size` or `in_chans`.
+    """
+    is_own = is_plugin(name) and not hub.is_hub_name(name)  # so `pretrained` is its own option
+    if not is_own and options.pop("pretrained", False) and not hub.is_hub_name(name):
+        if not (source := registry.find_architecture(name).pretrained):
+            raise UsageError(
+                f"'{name}' has no published weights that jaxtrain knows of. Name a model of the "
+                "hub as hf://OWNER/NAME, or open a run or a file with jaxtrain.load."
+            )
+        return _with_weights(hub.fetch(source), source, name, rngs, options)
+    if hub.is_hub_name(name):
+        return _with_weights(hub.fetch(name), name, None, rngs, options)
+    return registry.create_model(name, rngs=rngs, **options)
+
+
+def _with_weights(
+    published: hub.Pretrained, source: str, name: str | None, rngs: Any, options: dict[str, Any]
+) -> nnx.Module:
+    own = dict(published.model)
+    theirs = own.pop("name")
+    new_head = options.get("num_classes", own["num_classes"]) != own["num_classes"]
+    model = registry.create_model(name or theirs, rngs=rngs, **own | options)
+    changes = FinetuneSettings(new_head=new_head, resample_positions=True, adapt_channels=True)
+    arrays, variables = (
+        fit(tensor_map(model), published.tensors, changes, source)[0],
+        variables_by_path(model),
+    )
+    for path, array in arrays.items():
+        variables[path].set_value(jnp.asarray(array, variables[path].dtype))
+    return model

@@ -1,0 +1,175 @@
+"""A stored run, written as an ONNX model that has been checked in ONNX Runtime."""
+
+import json
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxtrain.console import log
+from jaxtrain.errors import ReportedError, UsageError, headline
+from jaxtrain.results.files import writing
+from jaxtrain.runs.opening import StoredRun
+from jaxtrain.training.capabilities import Deploys
+from jaxtrain.training.task import Arrays
+
+OPSETS = range(13, 22)
+
+_BOUNDS = {"float32": 1e-4, "float16": 1e-2}  # of the relative error
+_MOST_BYTES = 2**31  # of one protocol buffer
+
+Shape = tuple[int, int, int, int]
+
+
+@dataclass(frozen=True)
+class Request:
+    dtype: str = "float32"
+    opset: int = 17
+    batch_size: int | None = None
+    size: tuple[int, int] | None = None
+    """A fixed height and width."""
+
+
+class _MismatchError(ReportedError):
+    """The model does not compute what the run does."""
+
+
+def export_onnx(run: StoredRun, output: Path, request: Request, *, ema: bool = False) -> None:
+    task = run.task
+    _check(request)
+    if not isinstance(task, Deploys):
+        raise UsageError("ONNX is for classifiers, embeddings and upscalers, not for this task.")
+    from jaxtrain.interop.onnx.graph import SizeDependentError
+
+    height, width, channels = task.input_shape()
+    if not (step := task.size_step()) and request.size not in (None, (height, width)):
+        raise UsageError(f"This model takes {height} × {width} pixels. Leave out --size.")
+    weights = run.weights(ema=ema)
+    if sum(array.nbytes for array in weights[0].values()) > _MOST_BYTES:
+        raise UsageError("The weights exceed the 2 GiB of an ONNX file. Export .safetensors.")
+    exporter = _Exporter(run, jax.device_get(weights), request, channels)
+    model, sides = None, "any height and width" + f" that {step} divides" * ((step or 1) > 1)
+    if step and not request.size:
+        try:
+            model = exporter.of_any_size(step)
+        except (SizeDependentError, ReportedError) as error:
+            log.info(f"Its size is fixed, since {_cause(error)}. Choose another with --size.")
+    if model is None:
+        height, width = request.size or (height, width)
+        try:
+            model, sides = exporter.of_one_size(height, width), f"{height} × {width} pixels"
+        except SizeDependentError as error:
+            raise UsageError(f"This model needs a fixed --batch_size: {error}.") from None
+
+    described = {key: task.describe().get(key) for key in ("classes", "preprocessing")}
+    for key, value in described.items():
+        if value:
+            model.metadata_props.add(key=key, value=json.dumps(value))
+    with writing(output) as temporary:
+        temporary.write_bytes(model.SerializeToString())
+    log.info(
+        f"Wrote step {run.checkpoint.record.step} to '{output}', for images of {sides}. In ONNX "
+        f"Runtime it matches the run to {exporter.error:.0e}."
+    )
+
+
+@dataclass
+class _Exporter:
+    run: StoredRun
+    weights: tuple[Arrays, Arrays]
+    request: Request
+    channels: int
+    error: float = 0.0
+
+    def of_one_size(self, height: int, width: int) -> Any:
+        return self._checked([(height, width)], [(height, width)] * 2)
+
+    def of_any_size(self, step: int) -> Any:
+        """It is checked at sizes that it was not traced at, and that are odd if it takes those."""
+        unit = math.lcm(step, 8)
+        traced = [(4 * unit, 5 * unit), (6 * unit, 5 * unit), (4 * unit, 7 * unit)]
+        return self._checked(traced, [(3 * unit + step, 2 * unit + 3 * step), (9 * unit, 3 * unit)])
+
+    def _checked(self, traced: Sequence[Any], checked: Sequence[Any]) -> Any:
+        from jaxtrain.interop.onnx.model import to_onnx
+
+        fixed, half = self.request.batch_size, self.request.dtype == "float16"
+        shapes = [(fixed or 2, self.channels, *size) for size in traced]
+        shapes += [] if fixed else [(3, *shapes[0][1:])]
+        with jax.default_matmul_precision("highest"):
+            model = to_onnx(
+                self._function(self.weights), shapes, opset=self.request.opset, half=half
+            )
+            batches = (fixed or 1, fixed or 4)
+            pairs = zip(batches, checked, strict=True)
+            self.error = self._compare(model, [(n, self.channels, *size) for n, size in pairs])
+        return model
+
+    def _function(self, weights: Any) -> Callable[[jax.Array], Arrays]:
+        def function(images: jax.Array) -> Arrays:
+            task: Any = self.run.task
+            module = self.run.model.skeleton.bind(
+                *jax.tree.map(jnp.asarray, weights), jax.random.key(0)
+            )
+            module.eval()
+            outputs = task.deployed(module, jnp.moveaxis(images, 1, -1))
+            return {n: jnp.moveaxis(a, -1, 1) if a.ndim == 4 else a for n, a in outputs.items()}
+
+        return function
+
+    def _compare(self, model: Any, shapes: Sequence[Shape]) -> float:
+        import onnxruntime
+
+        options = onnxruntime.SessionOptions()
+        options.log_severity_level = 4  # a failure is raised too
+        ours = jax.jit(lambda weights, images: self._function(weights)(images))
+        rng, errors = np.random.default_rng(0), []
+        for shape in shapes:
+            images = rng.random(shape, np.float32)
+            expected = jax.device_get(ours(self.weights, images))
+            try:
+                session = onnxruntime.InferenceSession(
+                    model.SerializeToString(), options, ["CPUExecutionProvider"]
+                )
+                found = session.run(list(expected), {"input": images})
+            except Exception as error:  # its errors have no common base
+                raise _MismatchError(
+                    f"The export fails in ONNX Runtime ({headline(error)}), so it was not kept."
+                ) from error
+            errors += map(_relative_error, found, expected.values())
+        if not all(error <= _BOUNDS[self.request.dtype] for error in errors):
+            remedy = " Leave out --dtype." * (self.request.dtype != "float32")
+            raise _MismatchError(
+                f"In ONNX Runtime the export differs from the run by {np.max(errors):.1e}, so it "
+                f"was not kept.{remedy}"
+            )
+        return max(errors)
+
+
+def _relative_error(found: np.ndarray, expected: np.ndarray) -> float:
+    if found.shape != expected.shape:
+        return math.inf
+    return float(np.linalg.norm(found - expected) / (np.linalg.norm(expected) or 1))
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, _MismatchError):
+        return "one graph does not give the run's outputs at other sizes"
+    return "other sizes cannot be traced" if isinstance(error, UsageError) else str(error)
+
+
+def _check(request: Request) -> None:
+    if request.dtype not in _BOUNDS:
+        raise UsageError(f"ONNX is written in float32 or float16, and not in {request.dtype}.")
+    if request.opset not in OPSETS:
+        raise UsageError(f"--opset is {request.opset}. Choose from {OPSETS[0]} to {OPSETS[-1]}.")
+    try:
+        import onnx  # noqa: F401
+        import onnxruntime  # noqa: F401
+    except ImportError as error:
+        raise UsageError(f"This needs {error.name}. Install jaxtrain's `onnx` extra.") from None
