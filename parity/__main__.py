@@ -2,6 +2,7 @@
 
 python -m parity                            a small model of each kind, against live PyTorch
 python -m parity resnet18 --updates=5       any model, with --config.model.KEY=VALUE for options
+python -m parity timm/convnext_tiny         a converted module, or spandrel/ARCHITECTURE
 python -m parity hf://facebook/dinov2-small a hub model, against the library that published it
 python -m parity recorded PATH ...          what the originals computed; needs no torch
 """
@@ -11,6 +12,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from jaxtrain.backends.cuda import driver
 from jaxtrain.commands.arguments import Parser, read_overrides
 from jaxtrain.commands.run_arguments import positive
 from jaxtrain.errors import ReportedError, UsageError
@@ -19,6 +21,7 @@ from parity.report import Report, format_checks
 
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
+    driver.skip_idle_plugin()
     try:
         return _recorded(words[1:]) if words[:1] == ["recorded"] else _live(words)
     except ReportedError as error:

@@ -14,11 +14,13 @@ from jaxtrain.errors import UsageError
 from jaxtrain.interop.fitting import count_outputs
 from jaxtrain.models.hub import is_hub_name
 from jaxtrain.models.registry import find_architecture, list_models
+from jaxtrain.models.torch_modules import Builder
 from jaxtrain.plugins import import_plugin, is_plugin
 from jaxtrain.systems.dnw.models.options import ImageOptions
 from jaxtrain.systems.neosr.models import ARCHITECTURES as SUPERRES
 from jaxtrain.training.sharded_model import outline
 from parity import classifiers, dnw, superres
+from parity.converted import SMALL_UPSCALERS, check_converted
 from parity.pretrained import check_pretrained
 from parity.report import Report
 from parity.subject import check_subject
@@ -54,13 +56,16 @@ def _comparison(
     if arguments.config:
         named = {"model.name": name} if name else {}
         model = load_config(arguments.config, {**named, **overrides}).model.to_dict()
+    elif name in SMALL_UPSCALERS and not described:
+        model = SMALL_UPSCALERS[name]
     elif name in SMALL_MODELS and not (described and name in list_models()):
         model = _override(SMALL_MODELS[name], overrides)
     else:
         model = _override({"name": name}, overrides)
 
     check = _prepare(model, arguments)
-    title = f"{name} (small)" if model == SMALL_MODELS.get(name or "") else model["name"]
+    is_small = len(model) > 1 and model == (SMALL_MODELS | SMALL_UPSCALERS).get(name or "")
+    title = f"{name} (small)" if is_small else model["name"]
 
     def run() -> Report:
         log.info(f"Compiling and comparing {title} ...")
@@ -71,6 +76,8 @@ def _comparison(
 
 def _prepare(model: dict[str, Any], arguments: argparse.Namespace) -> Callable[[], Report]:
     factory = import_plugin(arguments.reference) if arguments.reference else None
+    if not factory and isinstance(find_architecture(model["name"]).build, Builder):
+        return partial(check_converted, model, arguments.checkpoint)
     if model["name"] in SUPERRES:
         network = superres.Network(model, factory, batch_size=arguments.batch_size)
         return partial(network.check, arguments.checkpoint)

@@ -9,11 +9,12 @@ import numpy as np
 from jaxtrain.backends.cuda.targets import Target
 from jaxtrain.cluster import job
 from jaxtrain.data.examples import Examples
-from jaxtrain.data.pipeline import steps_per_epoch, train_batches
+from jaxtrain.data.pipeline import Sampled, steps_per_epoch, train_batches
 from jaxtrain.errors import UsageError
 from jaxtrain.settings import Settings
 from jaxtrain.training.callbacks import Callback, Callbacks
 from jaxtrain.training.flops import count_flops
+from jaxtrain.training.outputs import Record
 from jaxtrain.training.program import Program
 from jaxtrain.training.sharded_model import ShardedModel
 from jaxtrain.training.sharding import Partitioner
@@ -81,6 +82,14 @@ class Plan:
         )
         self.validator.check_best_metric()
 
+    def is_finished(self, record: Record, step: int) -> bool:
+        """Whether the run ends at `step`, by its length or because it has stopped improving."""
+        patience, last, best = self.settings.patience, record.last, record.best
+        waited = last.get("step", 0) - best.get("step", step)
+        return step >= self.length.steps or bool(
+            patience and last.get("step") == step and waited >= patience * self.validations.period
+        )
+
     def batches(self, steps: range) -> AbstractContextManager[Iterator[Arrays]]:
         """The training batches of `steps`, on the devices."""
         settings, partitioner = self.settings, self.program.model.partitioner
@@ -107,6 +116,11 @@ def _check_batch_size(settings: Settings, devices: int) -> None:
 
 
 def run_length(train: Examples, settings: Settings) -> RunLength:
+    if settings.data.aug_repeats > 1 and isinstance(train, Sampled):
+        raise UsageError(
+            "'data.aug_repeats' repeats the examples of a permutation, but these training data "
+            "compose each batch themselves. Set it to 1."
+        )
     per_epoch = steps_per_epoch(train, settings.batch_size, settings.data)
     if not per_epoch:
         raise UsageError(

@@ -13,14 +13,16 @@ from tests.conftest import ROOT
 VARIANTS = [
     f"configs/{path.name}:{variant}"
     for path in sorted((ROOT / "configs").glob("*.py"))
-    for variant in list(runpy.run_path(str(path))["VARIANTS"])[1:]  # the first is the default
+    for variant in list(runpy.run_path(str(path)).get("VARIANTS", ()))[
+        1:
+    ]  # the first is the default
 ]
 
 
 def stand_in():
-    images = np.random.default_rng(0).integers(256, size=(4, 800, 8, 8, 3), dtype=np.uint8)
+    images = np.random.default_rng(0).integers(256, size=(4, 1080, 8, 8, 3), dtype=np.uint8)
     splits = zip(("train", "val", "validation", "test"), images, strict=True)
-    return {name: (own, np.arange(800) % 60) for name, own in splits}
+    return {name: (own, np.arange(1080) % 60) for name, own in splits}
 
 
 @pytest.mark.parametrize("variant", VARIANTS)

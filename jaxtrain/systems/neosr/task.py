@@ -9,12 +9,17 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 
 from jaxtrain.cluster import job
 from jaxtrain.console import log
 from jaxtrain.data.examples import Examples
+from jaxtrain.data.images import Images
 from jaxtrain.data.packing import Part
+from jaxtrain.errors import UsageError
+from jaxtrain.interop.graphs.module import expect
+from jaxtrain.models.torch_modules import Builder
 from jaxtrain.optim.sam import friendly_sam
 from jaxtrain.systems.neosr import validation
 from jaxtrain.systems.neosr.checkpoints import RunLayout
@@ -26,8 +31,16 @@ from jaxtrain.systems.neosr.mixing import mix
 from jaxtrain.systems.neosr.objective import Networks, Objective
 from jaxtrain.systems.neosr.settings import SuperResolutionSettings
 from jaxtrain.systems.neosr.tiling import upscale_all
-from jaxtrain.systems.neosr.upscaling import upscale_files
-from jaxtrain.training.capabilities import ChecksData, Findings, Packs, Predicts, Report, Reports
+from jaxtrain.systems.neosr.upscaling import upscale_files, upscale_images
+from jaxtrain.training.capabilities import (
+    ChecksData,
+    Deploys,
+    Findings,
+    Packs,
+    Predicts,
+    Report,
+    Reports,
+)
 from jaxtrain.training.groups import create_group
 from jaxtrain.training.task import Arrays, HostArrays, RunLength, Runner, Task, Update
 
@@ -35,7 +48,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
-class SuperResolution(Task, ChecksData, Packs, Predicts, Reports):
+class SuperResolution(Task, ChecksData, Deploys, Packs, Predicts, Reports):
     """The generator maps NHWC images in 0..1 to larger ones. The discriminator gives logits."""
 
     Settings = SuperResolutionSettings
@@ -56,9 +69,14 @@ class SuperResolution(Task, ChecksData, Packs, Predicts, Reports):
 
     @cached_property
     def _tiling(self) -> dict[str, Any]:
-        generator = nnx.eval_shape(lambda: self._generator(nnx.Rngs(0)))
-        multiple = getattr(generator, "multiple", 1)
-        return {"scale": self.settings.scale, "multiple": multiple, "settings": self.settings.tile}
+        s, generator = self.settings, nnx.eval_shape(lambda: self._generator(nnx.Rngs(0)))
+        sizes = {"multiple": getattr(generator, "multiple", 1), "one_size": self._is_converted}
+        return {"scale": s.scale, "settings": s.tile} | sizes
+
+    @property
+    def _is_converted(self) -> bool:
+        """Then each size of input is a graph, so it only meets the patches and the full tiles."""
+        return isinstance(self.settings.model.architecture.build, Builder)
 
     def _generator(self, rngs: nnx.Rngs) -> nnx.Module:
         return self.settings.model.create(rngs, **self.settings.generator_options)
@@ -78,6 +96,7 @@ class SuperResolution(Task, ChecksData, Packs, Predicts, Reports):
 
     def updates(self, model: Networks, length: RunLength) -> Sequence[Update]:
         s, self._last_step = self.settings, length.steps
+        self._check_generator(model.net_g)
         sam: dict[str, Any] = {}
         both: dict[str, Any] = {}
         if s.sam_start is not None:
@@ -91,10 +110,25 @@ class SuperResolution(Task, ChecksData, Packs, Predicts, Reports):
             )
         return [Update("model", Objective(s), groups)]
 
+    def _check_generator(self, generator: nnx.Module) -> None:
+        if not self._is_converted:
+            return
+        s, side = self.settings, self.settings.data.patch_size
+        patches = jax.ShapeDtypeStruct((2, side, side, s.data.channels), jnp.float32)
+        shape = nnx.eval_shape(lambda model, x: model(x), generator, patches).shape[1:]
+        if shape != (wanted := (side * s.scale, side * s.scale, s.data.channels)):
+            raise UsageError(
+                f"'{s.model.name}' turns a patch of {side} pixels into an array of shape {shape}, "
+                f"but at a 'scale' of {s.scale} it must be {wanted}. Check the model's options."
+            )
+        if s.tile.size:
+            expect(generator, (s.tile.size, s.tile.size, s.data.channels), training=False)
+
     def examples(self, split: str, *, training: bool) -> Examples:
         s = self.settings
         if not training:
-            images = validation.ValidationImages.join(self._data.sets(split), s.scale)
+            crop = s.data.patch_size if self._is_converted else validation.CROP
+            images = validation.ValidationImages.join(self._data.sets(split), s.scale, crop)
             for pair in images.pairs:
                 if pair.gt:
                     check_size(s.metrics, pair.gt.label, min(pair.lq_size) * s.scale)
@@ -170,6 +204,20 @@ class SuperResolution(Task, ChecksData, Packs, Predicts, Reports):
         return upscale_files(
             runner, _upscale, files, output, decode=decode, skip_broken=skip, **self._tiling
         )
+
+    def predict_arrays(self, runner: Runner, inputs: Images) -> np.ndarray | list[np.ndarray]:
+        """Bytes with the channels last, as a list if the sizes differ."""
+        return upscale_images(runner, _upscale, inputs, decode=self._data.decode, **self._tiling)
+
+    def deployed(self, model: Networks, images: jax.Array) -> Arrays:
+        return {"output": jnp.clip(model.net_g(images), 0, 1)}
+
+    def input_shape(self) -> tuple[int, int, int]:
+        side = self.settings.tile.size or self.settings.data.patch_size
+        return side, side, self.settings.data.channels
+
+    def size_step(self) -> int:
+        return self._tiling["multiple"]
 
     def inspect(self, model: Networks, batch: Arrays) -> Arrays | None:
         # Without validation these are training examples, whose inputs may not be made yet.

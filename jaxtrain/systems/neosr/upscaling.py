@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import scipy.ndimage
@@ -12,12 +13,12 @@ from jaxtrain.cluster.job import is_primary
 from jaxtrain.console import log
 from jaxtrain.data.bit_depth import depth_problems
 from jaxtrain.data.decoding import BrokenImageError, Decoder
-from jaxtrain.data.images import SUFFIXES, ImageFiles
+from jaxtrain.data.images import SUFFIXES, ImageFiles, Images
 from jaxtrain.data.reading import raise_problems
 from jaxtrain.errors import UsageError
 from jaxtrain.systems.neosr.data.pictures import Picture, check_format, read_picture, write_picture
 from jaxtrain.systems.neosr.output_files import check_writable, png_files
-from jaxtrain.systems.neosr.tiling import TileSettings, upscale_all
+from jaxtrain.systems.neosr.tiling import upscale_all
 from jaxtrain.training.task import Forward, Runner
 
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
@@ -30,10 +31,9 @@ def upscale_files(
     output: Path,
     *,
     scale: int,
-    multiple: int,
-    settings: TileSettings,
     decode: Decoder,
     skip_broken: bool = False,
+    **tiling: Any,
 ) -> int:
     """Write to the file `output`, or to PNG files under it by their names. Returns how many."""
     targets, jobs = _choose_targets(files, output), []
@@ -64,12 +64,41 @@ def upscale_files(
 
     inputs = _Inputs(jobs, decode)
     for index, colours in upscale_all(
-        runner, forward, inputs, scale=scale, multiple=multiple, settings=settings, finish=finish
+        runner, forward, inputs, scale=scale, finish=finish, **tiling
     ):
         if is_primary():
             job = jobs[index]
             write_picture(_completed(read_picture(job.source, decode), colours), job.target)
     return len(jobs)
+
+
+def upscale_images(
+    runner: Runner, forward: Forward, images: Images, *, decode: Decoder, **tiling: Any
+) -> np.ndarray | list[np.ndarray]:
+    """The same for images in memory, whose colours alone are returned, in 8 bits."""
+    raise_problems(depth_problems(decode, images, thorough=True))
+
+    def finish(_: int, rows: np.ndarray) -> np.ndarray:
+        return _rounded(255 * rows, np.dtype(np.uint8))
+
+    found = dict(upscale_all(runner, forward, _Decoded(images, decode), finish=finish, **tiling))
+    outputs = [found[index] for index in range(len(images))]
+    return np.stack(outputs) if len({output.shape for output in outputs}) == 1 else outputs
+
+
+@dataclass(frozen=True)
+class _Decoded:
+    images: Images
+    decode: Decoder
+
+    def __len__(self) -> int:
+        return len(self.images)
+
+    def size(self, index: int) -> tuple[int, int]:
+        return self.decode.size(self.images[index], self.images.name(index))
+
+    def lq(self, index: int) -> np.ndarray:
+        return np.atleast_3d(np.asarray(self.decode(self.images[index], self.images.name(index))))
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,6 @@ from jaxtrain.data.loading import ImageExamples
 from jaxtrain.errors import UsageError
 from jaxtrain.layers.probe import NO_PROBE, Probe
 from jaxtrain.layers.standard import at_least_float32
-from jaxtrain.models.registry import find_architecture
 from jaxtrain.results.tables import Row
 from jaxtrain.systems.subspaces import fitting, metrics
 from jaxtrain.systems.subspaces.checkpoints import SubspacesLayout
@@ -43,10 +42,11 @@ class Subspaces(AttributeData):
     """The root module is any encoder of NHWC images, with a `memory` and its `fitted` minterms."""
 
     Settings = SubspacesSettings
+    exported_internals = ("fitted.",)
 
     def __init__(self, settings: Any, description: Mapping[str, Any] | None = None) -> None:
         super().__init__(settings, description)
-        is_dinov2 = find_architecture(settings.model.name).build is DINOv2
+        is_dinov2 = settings.model.architecture.build is DINOv2
         self.checkpoint_layout = SubspacesLayout(is_dinov2)
         s = self.settings
         self._loss = jax.jit(partial(nuclear_loss, kernel=s.kernel, alpha=s.alpha, beta=s.beta))
@@ -111,6 +111,10 @@ class Subspaces(AttributeData):
 
     def _embed(self, model: Any, batch: Arrays) -> Float[Array, "batch dim"]:
         return self._without_scale(self._outputs(model, batch))
+
+    def deployed(self, model: Any, images: jax.Array) -> Arrays:
+        batch = {"image": self.preprocessing.normalize_unit(images)}
+        return {"embedding": self._embed(model, batch)}
 
     def settle(self, internals: HostArrays) -> HostArrays:
         return fitting.settle(internals, self.settings, self._classify)

@@ -15,8 +15,8 @@ from jaxtrain.data.examples import BROKEN
 from jaxtrain.data.joining import ORIGIN
 from jaxtrain.data.loading import ImageExamples
 from jaxtrain.errors import UsageError
+from jaxtrain.interop.graphs.module import expect
 from jaxtrain.layers.probe import Probe
-from jaxtrain.models.registry import find_architecture
 from jaxtrain.training.capabilities import Report
 from jaxtrain.training.groups import create_group
 from jaxtrain.training.task import (
@@ -50,7 +50,7 @@ class Classification(ClassifierData):
 
     def __init__(self, settings: Any, description: Mapping[str, Any] | None = None) -> None:
         super().__init__(settings, description)
-        architecture = find_architecture(settings.model.name)
+        architecture = settings.model.architecture
         self._diagnostics = architecture.diagnostics
         if architecture.checkpoint_layout:
             self.checkpoint_layout = architecture.checkpoint_layout(settings)
@@ -65,6 +65,7 @@ class Classification(ClassifierData):
         return self.settings.model.create(rngs, num_classes=outputs)
 
     def updates(self, model: nnx.Module, length: RunLength) -> Sequence[Update]:
+        expect(model, self.input_shape(), training=True)
         group = create_group("model", self.settings.optimizer, model, length)
         return [Update("model", self.loss, [group])]
 
@@ -135,6 +136,11 @@ class Classification(ClassifierData):
                 f"The model gives an output of shape {logits.shape}, but classification needs "
                 "(batch, classes). If it has 'model.global_pool', set that to 'avg'."
             )
+        if logits.shape[1] < len(self.classes):
+            raise UsageError(
+                f"The model has {logits.shape[1]} outputs, but the data have {len(self.classes)} "
+                "classes. Give its last layer an output for each."
+            )
         return logits.astype(jnp.promote_types(logits.dtype, jnp.float32))
 
     def _class_weights(self) -> np.ndarray:
@@ -174,10 +180,19 @@ class Classification(ClassifierData):
         return reports.report(self.summarize(outputs), labels, predictions, names)
 
     def _predictor(self, runner: Runner) -> Forward:
+        if not self.classes:
+            raise UsageError(
+                "This model has no head, and so no classes to predict. Fine-tune it, or take its "
+                "features with `jaxtrain features`."
+            )
         return self._probabilities
 
     def _probabilities(self, model: nnx.Module, batch: Arrays) -> Arrays:
         return {"probabilities": self._chances(self._logits(model, batch, Probe()))}
+
+    def deployed(self, model: Any, images: jax.Array) -> Arrays:
+        logits = self._logits(model, {"image": self.preprocessing.normalize_unit(images)}, Probe())
+        return {"probabilities": self._chances(logits), "logits": logits}
 
     def _chances(self, logits: Logits) -> Logits:
         return jax.nn.softmax(logits)

@@ -9,6 +9,7 @@ from PIL import Image
 
 from jaxtrain.data.decoding import Decoder
 from jaxtrain.data.normalising import Scaling
+from jaxtrain.data.policies import parse_policy
 from jaxtrain.data.transforms import EvalTransform, TrainTransform
 from jaxtrain.errors import UsageError
 from jaxtrain.models.settings import ModelSettings
@@ -34,7 +35,8 @@ class Preprocessing(Options):
     @classmethod
     def from_settings(cls, data: ImageSettings, model: ModelSettings) -> Self:
         options = model.resolved()
-        size, channels = options.get("img_size", data.image_size or 224), options.get("in_chans", 3)
+        size = options.get("img_size") or data.image_size or 224
+        channels = options.get("in_chans") or 3
         if data.image_size not in (None, size):
             raise UsageError(
                 f"'data.image_size' is {data.image_size}, but the model takes {size} pixels. "
@@ -74,16 +76,18 @@ class Preprocessing(Options):
 
     def train_transform(self, data: ImageSettings) -> TrainTransform:
         """The host's share of it."""
-        on_host = data.transforms == "pillow"
+        name = data.train_interpolation or self.interpolation
         return TrainTransform(
             self.size,
             data.scale,
             data.ratio,
-            data.hflip * on_host,
-            (data.color_jitter or 0) * on_host,
-            self.resample,
+            data.hflip * data.flips_on_host,
+            (data.color_jitter or 0) * (data.transforms == "pillow"),
+            None if name == "random" else Image.Resampling[name.upper()],
             data.train_crop,
             data.padding,
+            parse_policy(data.auto_augment) if data.auto_augment else None,
+            tuple(min(max(round(255 * value), 0), 255) for value in self.mean),
         )
 
     def eval_transform(self) -> EvalTransform:
@@ -98,6 +102,12 @@ class Preprocessing(Options):
             return images
         mean, std = self._statistics(images.ndim)
         return (self.pixels(images) / 255 - mean) / std
+
+    def normalize_unit(self, images: Float[Array, "*batch c"]) -> Float[Array, "*batch c"]:
+        """The same for pixels from 0 to 1."""
+        mean, std = self._statistics(images.ndim)
+        low, high = self.clip or (0, 0)
+        return ((jnp.clip(images, low / 255, high / 255) if self.clip else images) - mean) / std
 
     def pixels(
         self, images: UInt8[Array, "*batch channels"] | Float[Array, "*batch channels"]
