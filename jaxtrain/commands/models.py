@@ -4,6 +4,7 @@ examples:
   jaxtrain models
   jaxtrain models 'topomoe_tiny_*' resnet18
   jaxtrain models vit --json
+  jaxtrain models timm/convnext_tiny    # a PyTorch module is measured only under its whole name
 """
 
 import argparse
@@ -27,9 +28,11 @@ def run(arguments: argparse.Namespace) -> None:
     if not arguments.json:
         headings = {"img_size": "pixels", "num_classes": "classes", "parameters": "parameters"}
         print(_LINE.format(name="name", flops="GFLOP", **headings))
-    for row in map(_measure, names):  # a line at a time, because tracing them all takes a while
-        shown = {"parameters": f"{row['parameters']:,}", "flops": f"{row['flops'] / 1e9:.3f}"}
-        shown |= {key: "-" for key in ("img_size", "num_classes") if not row[key]}
+    for name in names:  # a line at a time, because tracing them all takes a while
+        row = _measure(name, may_convert=name in arguments.names)
+        shown = {key: "-" for key, value in row.items() if not value}
+        if row["parameters"]:
+            shown |= {"parameters": f"{row['parameters']:,}", "flops": f"{row['flops'] / 1e9:.3f}"}
         print(json.dumps(row) if arguments.json else _LINE.format(**row | shown), flush=True)
 
 
@@ -46,16 +49,19 @@ def _match(pattern: str) -> list[str]:
     raise UsageError(f"No model matches '{pattern}'. {suggest(pattern, names)}")
 
 
-def _measure(name: str) -> dict[str, Any]:
+def _measure(name: str, may_convert: bool) -> dict[str, Any]:
     """From shapes alone. The FLOPs are those of one image's forward pass."""
     import jax
     from flax import nnx
 
     from jaxtrain import create_model
     from jaxtrain.models.registry import find_architecture
+    from jaxtrain.models.torch_modules import Builder
     from jaxtrain.training.flops import count_flops
 
     architecture = find_architecture(name)
+    if isinstance(architecture.build, Builder) and not may_convert:  # which takes minutes
+        return {"name": name} | dict.fromkeys(("img_size", "num_classes", "parameters", "flops"))
     options = dict(architecture.parse({}))
     size = architecture.usual_size or options.get("img_size") or 224
     model = nnx.eval_shape(lambda: create_model(name))

@@ -2,7 +2,7 @@
 
 import math
 from collections import OrderedDict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -91,6 +91,10 @@ class CheckpointLayout:
 
     def extra_sources(self) -> dict[str, Tensors]:
         """First weights of other `parts` than the model, by the file that the settings name."""
+        return {}
+
+    def pretrained(self, missing: Collection[str]) -> Tensors:
+        """Published first weights, by our paths, for some of those that no source has given."""
         return {}
 
     def open_question(self, source: str) -> str | None:

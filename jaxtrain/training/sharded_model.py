@@ -54,6 +54,7 @@ class ShardedModel:
             return finish(params, buffers, seed)
 
         own = self.params | self.buffers
+        weights = self.task.checkpoint_layout.pretrained(own.keys() - weights.keys()) | weights
         weights = self._drawn_by_torch(weights) | weights
         placed = {path: place(array, own[path].sharding) for path, array in weights.items()}
         shardings = jax.tree.map(lambda array: array.sharding, abstract)

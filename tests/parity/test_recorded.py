@@ -15,6 +15,7 @@ from tests.tiny import RECORDED
 LARGE = (
     r"(like|mobilenet|continuous)_\w+|\w+_tiny(_[23]s)?|trajectory_nesterov|train_gan_repaired"
     r"|small_(pyramid|dynamic|v2)|\w*resnet18\w*|(swinir|hat|metagan|spanplus)\w*"
+    r"|(dat|omnisr|dunet|ea2fpn)\w*"
 )
 
 

@@ -15,7 +15,7 @@ from jaxtrain.systems.neosr.data.settings import PairSettings
 from jaxtrain.systems.neosr.losses.settings import LossSettings
 from jaxtrain.systems.neosr.metrics import MetricSettings
 from jaxtrain.systems.neosr.mixing import MixSettings
-from jaxtrain.systems.neosr.models import DISCRIMINATORS, GENERATORS
+from jaxtrain.systems.neosr.models import BORROWED, DISCRIMINATORS, GENERATORS
 from jaxtrain.systems.neosr.tiling import TileSettings
 
 _ANCHORS = ("pixel", "mssim", "perceptual", "dists", "fdl")
@@ -38,7 +38,7 @@ class DiscriminatorSettings(ModelSettings):
     group: ClassVar[str] = "discriminator"
 
     name: str | None = None  # type: ignore[assignment]
-    """`unet`, `patchgan`, `metagan`, `module:factory` or None. Other keys are its options."""
+    """One of neosr's, such as `unet`, or `module:factory`, or None. Other keys are its options."""
 
 
 class EcoSettings(Options):
@@ -128,7 +128,7 @@ class SuperResolutionSettings(Settings):
     @classmethod
     def _check_names(cls, values: Any) -> Any:
         """First, so that another kind of model is refused as such, and not for its options."""
-        for key, kinds in (("model", GENERATORS), ("discriminator", DISCRIMINATORS)):
+        for key, kinds in (("model", GENERATORS | BORROWED), ("discriminator", DISCRIMINATORS)):
             group = values.get(key) if isinstance(values, dict) else None
             name = group.get("name") if isinstance(group, dict) else None
             if name in list_models() and name not in kinds:
@@ -170,7 +170,8 @@ class SuperResolutionSettings(Settings):
     @property
     def _is_known(self) -> bool:
         """Whether we know what the generator's options mean."""
-        return self.model.name in GENERATORS or self.model.name.startswith(spandrel_models.PREFIX)
+        name = self.model.name
+        return name in GENERATORS | BORROWED or name.startswith(spandrel_models.PREFIX)
 
     @property
     def generator_options(self) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from typing import Any
 
 from jaxtrain.schema import Options
 from jaxtrain.systems.neosr.models import GENERATORS
+from jaxtrain.systems.neosr.models.borrowed import BORROWED, BorrowedOptions
 from jaxtrain.systems.neosr.models.compact import CompactOptions
 from jaxtrain.systems.neosr.models.dat import DATOptions
 from jaxtrain.systems.neosr.models.esrgan import ESRGANOptions
@@ -21,14 +22,15 @@ from jaxtrain.systems.neosr.models.trunk import TrunkOptions
 
 DIV2K_MEAN = (0.4488, 0.4371, 0.404)
 
+_GENERATORS = GENERATORS | BORROWED
 _SPANDREL = "spandrel, which chaiNNer and ComfyUI use,"
 
 
 def export_warnings(name: str, options: Mapping[str, Any]) -> list[str]:
     """A sentence or two for each reason why spandrel will refuse or misread this generator."""
-    if name not in GENERATORS:
+    if name not in _GENERATORS:
         return []
-    parsed = GENERATORS[name].parse(options)
+    parsed = _GENERATORS[name].parse(options)
     return [
         *(f"{_SPANDREL} cannot load this {name}: {reason}." for reason in _obstacles(parsed)),
         *(
@@ -42,9 +44,9 @@ def export_warnings(name: str, options: Mapping[str, Any]) -> list[str]:
 
 def official_normalisation(name: str, options: Mapping[str, Any]) -> dict[str, str]:
     """Where the authors' release normalises images otherwise, as values for the command line."""
-    if name not in GENERATORS:
+    if name not in _GENERATORS:
         return {}
-    parsed = GENERATORS[name].parse(options)
+    parsed = _GENERATORS[name].parse(options)
     assumed = _assumptions(parsed)
     return {
         key: ",".join(map(str, value)) if isinstance(value, tuple) else str(value)
@@ -61,6 +63,8 @@ def _assumptions(options: Options) -> dict[str, Any]:
             return {"rgb_mean": DIV2K_MEAN, "img_range": 255.0}
         case RealPLKSROptions():
             return {"norm_groups": 4}
+        case BorrowedOptions() if "rgb_mean" in (own := dict(options)) and own.get("norm", True):
+            return {"img_range": 1.0} | ({"rgb_mean": DIV2K_MEAN} if own["in_chans"] == 3 else {})
         case OmniSROptions(pe=False):  # only the table of position biases tells the window
             return {"window_size": 8}
         case TrunkOptions():

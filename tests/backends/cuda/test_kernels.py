@@ -20,9 +20,10 @@ from tests.backends.cuda.interpreting import fused
 
 BATCH = {"image": np.zeros((16, 8, 8, 3), np.uint8), "label": np.zeros(16, np.int32)}
 QUICK = ("small_static",)
+ATTENDING = ("swinir", "hat", "dat_x2_train", "omnisr", "metagan")
 CASES = [
     path
-    for pattern in ("topomoe/*.npz", "neosr/swinir*.npz", "neosr/hat*.npz", "neosr/metagan*.npz")
+    for pattern in ("topomoe/*.npz", *(f"neosr/{name}*.npz" for name in ATTENDING))
     for path in sorted(tiny.RECORDED.glob(pattern))
 ]
 

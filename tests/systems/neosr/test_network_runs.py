@@ -13,6 +13,7 @@ import jaxtrain
 from jaxtrain.config.tasks import create_task
 from jaxtrain.interop.files import read_file
 from jaxtrain.interop.mapping import under
+from jaxtrain.runs.initial import initial_state
 from jaxtrain.systems.neosr.spandrel import DIV2K_MEAN
 from parity.report import OUTPUT_BOUND, relative_error
 from parity.superres import load_in_spandrel
@@ -89,3 +90,13 @@ def test_the_encoder_is_read_only_if_nothing_else_gives_it():
     assert not encoder_of({"net_g.body.0.bias"}, pretrained="absent.pth")
     with pytest.raises(jaxtrain.UsageError, match=r"(?s)absent\.pth.*'discriminator\.pretrained'"):
         encoder_of(missing, pretrained="absent.pth")
+
+
+@pytest.mark.slow
+def test_a_run_starts_from_the_pretrained_encoder():
+    torch.save(theirs := torchvision.models.resnet18().state_dict(), "resnet18.pth")
+    config = write_config(
+        tiny_network("compact"), tiny_network("ea2fpn", pretrained="resnet18.pth")
+    )
+    ours = initial_state(tiny.program(config)).params[f"{ENCODER}layer4.1.conv2.kernel"]
+    np.testing.assert_array_equal(ours, theirs["layer4.1.conv2.weight"].permute(2, 3, 1, 0))

@@ -90,7 +90,7 @@ def test_batches_are_for_each_device_and_counts_of_batches_become_updates():
     ("old", "new", "message"),
     [
         ("Adan_SF", "soap_sf", "soap_sf, which is not supported"),
-        ('"compact"', '"omnisr"', "lacks neosr's generator 'omnisr'"),
+        ('"compact"', '"asid"', "lacks neosr's generator 'asid'"),
         ("[logger]", '[val.metrics.q]\ntype = "calculate_topiq"\n[logger]', "calculate_topiq"),
         ("[logger]", '[train.fdl_opt]\ntype = "fdl_loss"\nmodel = "effnet"\n[logger]', "effnet"),
         ("[logger]", '[network_d]\ntype = "unet"\n[logger]', "'train.gan_opt', or none"),

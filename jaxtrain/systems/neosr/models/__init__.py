@@ -4,6 +4,7 @@ from functools import partial
 
 from jaxtrain.errors import UsageError
 from jaxtrain.models.architecture import Architecture
+from jaxtrain.systems.neosr.models.borrowed import BORROWED
 from jaxtrain.systems.neosr.models.compact import Compact, CompactOptions
 from jaxtrain.systems.neosr.models.dat import DAT, DATOptions
 from jaxtrain.systems.neosr.models.dunet import DUNet, DUNetOptions
@@ -62,14 +63,13 @@ DISCRIMINATORS = {
     "ea2fpn": Architecture(EA2FPN, EA2FPNOptions),
 }
 
-ARCHITECTURES = GENERATORS | DISCRIMINATORS
+ARCHITECTURES = GENERATORS | BORROWED | DISCRIMINATORS
 
-# The original's other families. A variant adds a suffix to the name, as in `drct_xl`.
+# The original's other families. A variant adds a suffix to the name, as in `man_tiny`.
 _MISSING_GENERATORS = (
-    *("asid", "atd", "catanet", "cfsr", "craft", "cugan", "dct", "dctlsa", "ditn", "drct"),
-    *("eimn", "esc", "flexnet", "grformer", "hasn", "hit_srf", "hma", "krgn", "light_safmnpp"),
-    *("lmlt", "man", "metaflexnet", "moesr", "mosrv2", "msdan", "ninasr", "plainusr"),
-    *("plksr", "rcan", "rgt", "safmn", "sebica", "srformer"),
+    *("asid", "catanet", "cfsr", "dct", "eimn", "esc", "flexnet", "grformer", "hasn", "hit_srf"),
+    *("hma", "krgn", "light_safmnpp", "lmlt", "man", "metaflexnet", "mosrv2", "msdan", "ninasr"),
+    *("plainusr", "sebica", "srformer"),
 )
 
 
@@ -77,5 +77,7 @@ def refuse_missing(name: str) -> None:
     """Raise if `name` is a generator that neosr has and jaxtrain lacks."""
     if any(f"{name.lower()}_".startswith(f"{family}_") for family in _MISSING_GENERATORS):
         raise UsageError(
-            f"jaxtrain lacks neosr's generator '{name}'. Choose from: {', '.join(GENERATORS)}."
+            f"jaxtrain lacks neosr's generator '{name}'. To train it, put the file of its "
+            "torch.nn.Module on PYTHONPATH, and name it as module:attribute in 'network_g.type' or "
+            f"'model.name'. Or choose from: {', '.join(GENERATORS | BORROWED)}."
         )

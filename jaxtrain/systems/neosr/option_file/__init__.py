@@ -9,6 +9,7 @@ import pydantic
 
 from jaxtrain.config.option_schema import OptionFile, without_effect
 from jaxtrain.errors import UsageError
+from jaxtrain.plugins import is_plugin
 from jaxtrain.schema import Count, Size, flatten, suggest_key
 from jaxtrain.systems.neosr.data.degradations import DegradationSettings
 from jaxtrain.systems.neosr.option_file import losses, optimizers, tables
@@ -112,8 +113,10 @@ class NeosrOptions(OptionFile):
     def _generator(self) -> Table:
         """A test of weights that do not tell their mean takes neosr's, as it does there."""
         model = _network("network_g", self.network_g)
-        has_mean = model["name"].startswith(("swinir", "hat")) or model.get("norm")
-        is_test = "train" not in self.datasets
+        name = model["name"]
+        has_mean = name.startswith(("swinir", "hat", "dat_", "craft", "drct", "rgt"))
+        has_mean |= name.startswith(("span", "atd")) and bool(model.get("norm"))
+        is_test = "train" not in self.datasets and not is_plugin(name)
         return ({"rgb_mean": (0.5, 0.5, 0.5)} if has_mean and is_test else {}) | model
 
     def _training_set(self) -> tables.TrainingSet:
