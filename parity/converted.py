@@ -12,7 +12,7 @@ from flax import nnx
 from jaxtrain.errors import UsageError
 from jaxtrain.interop.graphs.interpreter import ConversionError
 from jaxtrain.interop.graphs.module import to_torch
-from jaxtrain.interop.graphs.proof import default_dtype, disturbed
+from jaxtrain.interop.graphs.proof import Recording, default_dtype, disturbed
 from jaxtrain.interop.layout import CheckpointLayout
 from jaxtrain.interop.state_dict import load_state_dict
 from jaxtrain.models import spandrel_models
@@ -95,7 +95,7 @@ def check_converted(values: Mapping[str, Any], checkpoint: Path | None = None) -
     reference = reference if checkpoint else disturbed(reference, rng).float()
     images = rng.random((2, *shape), np.float32)
     pair = Pair.load(reference, model, (torch.tensor(images),), (np.moveaxis(images, 1, -1),))
-    with full_precision():
+    with full_precision(), Recording():
         if not model.conversion.graph(shape, training=False).draws:  # or no two outputs are equal
             checks += [_check_float32(pair), check_bfloat16(pair)]
     return Report(name, [*checks, check_round_trip(pair)])

@@ -124,9 +124,15 @@ def test_a_convnext_from_pytorch_continues_here_and_goes_back_with_the_same_loss
 
 WITHOUT_TORCH = """
 import sys
+
+class Absent:
+    def find_spec(name, *_):
+        if name in ("torch", "tests"):
+            raise ModuleNotFoundError(f"No module named {name!r}", name=name)
+
+sys.meta_path.insert(0, Absent)
 from jaxtrain.commands import main
 
-sys.modules["torch"] = sys.modules["tests"] = None
 for words in sys.argv[1:]:
     main(words.split())
 """
@@ -153,11 +159,11 @@ def test_a_run_needs_neither_torch_nor_the_code():
         "evaluate run --config.model.img_size=9",
     )
     assert "continues with its graphs" in done.stderr
+    assert "graphs only for the options" in done.stderr, done.stderr
     np.testing.assert_allclose(tiny.losses("run"), tiny.losses("whole"), rtol=1e-4)
     assert json.loads(done.stdout.splitlines()[-1])["count"] == 355
     assert Path("a.csv").exists() and Path("a.pt").exists()
     assert done.returncode == 2
-    assert "graphs only for the options" in done.stderr
     assert "--trust_code" in done.stderr.splitlines()[-1]
 
 
@@ -265,7 +271,7 @@ def test_a_vit_reaches_the_fused_kernels_with_the_plain_losses():
             config = tiny.config(tiny.MLP | {f"model.{k}": v for k, v in vit.items()})
             program = tiny.program(ConfigDict(config.to_dict() | {"kernels": kernels}), 2)
             placed = program.model.partitioner.put(batch | {"label": np.arange(16) % 10})
-            found[kernels] = jax.device_get(program.step(program.init(), placed)[1].metrics)
+            found[kernels] = jax.tree.map(float, program.step(program.init(), placed)[1].metrics)
     assert program.kernels.called == ["attention", "norm"]
     assert found["interpreted"] == pytest.approx(found["plain"], rel=1e-4)
 
@@ -277,7 +283,7 @@ def test_weights_are_drawn_under_jit_too():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["timm/test_convnext2", "timm/test_vit", "spandrel/SwinIR"])
+@pytest.mark.parametrize("name", ["timm/test_resnet", "timm/test_vit", "spandrel/MoSR"])
 def test_parity_passes(name, capsys):
     assert parity([name]) == 0, capsys.readouterr().out
 

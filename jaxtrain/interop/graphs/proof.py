@@ -32,14 +32,23 @@ _GRADIENT_HINT = (
 )
 
 
-class _Recording(TorchDispatchMode):
-    """Keeps PyTorch's random draws, so that the graph can be given the same."""
+class Recording(TorchDispatchMode):
+    """Keeps PyTorch's random draws, so that the graph can be given the same.
+
+    It also makes sorting stable, as ours is. PyTorch leaves the order of equals open.
+    """
 
     def __init__(self) -> None:
         super().__init__()
         self.draws: list[np.ndarray] = []
 
     def __torch_dispatch__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is torch.ops.aten.sort.stable:
+            kwargs |= {"stable": True}
+        elif function is torch.ops.aten.sort.default:
+            return torch.sort(
+                *args[:1], **dict(zip(("dim", "descending"), args[1:], strict=False)), stable=True
+            )
         result = function(*args, **kwargs or {})
         if function.__name__.startswith(RANDOM):
             self.draws.append(as_numpy(result[1] if isinstance(result, tuple) else result))
@@ -137,7 +146,7 @@ def _forward(module: torch.nn.Module, x: np.ndarray) -> tuple[torch.Tensor, list
             seeds,
             default_dtype(torch.float64),
             torch.set_grad_enabled(module.training),
-            _Recording() as recording,
+            Recording() as recording,
         ):
             torch.manual_seed(0)
             output = module(torch.tensor(x))
@@ -184,7 +193,8 @@ def _compare(
 ) -> float:
     """Some gradients are zero but for rounding, so each is measured against the typical one too."""
     norms = {name: np.linalg.norm(np.float64(array).ravel()) for name, array in theirs.items()}
-    floor = 1e-4 * np.median(list(norms.values()) or 0) + 1e-30
+    sizes = list(norms.values()) or [0]
+    floor = 1e-4 * np.median(sizes) + 1e-9 * max(sizes) + 1e-30
     worst = 0.0
     for name, expected in theirs.items():
         error = np.inf

@@ -24,6 +24,8 @@ _SWIN |= {"upsampler": "pixelshuffle", **_TRUNK}
 
 
 class BorrowedOptions(Options):
+    model_config = pydantic.ConfigDict(use_attribute_docstrings=False)  # there is no source
+
     @pydantic.field_validator("*", mode="before")
     @classmethod
     def _as_tuple(cls, value: Any) -> Any:
