@@ -5,9 +5,11 @@ import onnx
 import onnxruntime
 import pytest
 import torch
+from flax import nnx
 
 import jaxtrain
 from jaxtrain.interop.onnx import operators
+from jaxtrain.layers.resize import resize
 from tests import tiny
 from tests.conftest import ROOT
 
@@ -98,8 +100,24 @@ def test_a_convolutional_upscaler_takes_any_size(name, options):
 
 
 @pytest.mark.slow
-def test_shifted_windows_get_a_fixed_size(capsys):
+def test_shifted_windows_take_any_multiple():
     imported("superres", "swinir_small", SWIN | {"rgb_mean": (0.5, 0.5, 0.5)})
+    assert tiny.command("export", "run", "--output=m.onnx") == 0
+    assert run_onnx("m.onnx", pixels(1, 12, 20))[0].shape == (1, 3, 24, 40)
+
+
+class Resizing(nnx.Module):
+    """Its weights of interpolation are a table that NumPy makes for each size."""
+
+    def __init__(self, upscale=2, *, rngs):
+        self.conv = nnx.Conv(3, 3, (3, 3), rngs=rngs)
+
+    def __call__(self, x):
+        return resize(self.conv(x), (2 * x.shape[1], 2 * x.shape[2]), "bicubic")
+
+
+def test_what_is_made_for_one_size_gets_a_fixed_one(capsys):
+    imported("superres", f"{__name__}:Resizing", {})
     assert tiny.command("export", "run", "--output=m.onnx", "--config.tile.size=32") == 0
     assert sides("m.onnx") == ["batch", 3, 32, 32]
     assert "Its size is fixed" in capsys.readouterr().err

@@ -164,7 +164,7 @@ def test_a_run_needs_neither_torch_nor_the_code():
     assert json.loads(done.stdout.splitlines()[-1])["count"] == 355
     assert Path("a.csv").exists() and Path("a.pt").exists()
     assert done.returncode == 2
-    assert "--trust_code" in done.stderr.splitlines()[-1]
+    assert "needs torch" in done.stderr.splitlines()[-1]
 
 
 @pytest.mark.slow

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
@@ -38,10 +39,9 @@ class Step:
         return self.equation.invars[index].aval
 
     def evaluate(self, arrays: Sequence[Any]) -> list[np.ndarray]:
-        variables = [core.Var(variable.aval) for variable in self.equation.invars]
-        alone = self.equation.replace(invars=variables)
-        jaxpr = core.Jaxpr([], variables, alone.outvars, [alone], alone.effects)
-        return jax.device_get(core.jaxpr_as_fun(core.ClosedJaxpr(jaxpr, []))(*arrays))
+        primitive = self.equation.primitive
+        results = primitive.bind(*map(jnp.asarray, arrays), **self.params)
+        return jax.device_get(list(results) if primitive.multiple_results else [results])
 
 
 def trace(function: Callable[..., Any], shape: Sequence[int]) -> tuple[list[Step], dict[str, Any]]:
