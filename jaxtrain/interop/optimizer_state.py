@@ -11,7 +11,7 @@ from jaxtrain.console import log
 from jaxtrain.errors import UsageError, abridge
 from jaxtrain.interop.mapping import Tensor
 
-_REMEDY = "To take the weights and start the optimizer afresh, pass --weights_only."
+REMEDY = "To take the weights and start the optimizer afresh, pass --weights_only."
 _SCALAR_SLOTS = ("step", "mu_product")
 
 
@@ -45,6 +45,24 @@ class Portable(Protocol):
         """How the original divides these parameters, which come in state-dict order."""
 
 
+@runtime_checkable
+class Irregular(Protocol):
+    """A `Portable` whose files hold more than one array of each parameter's shape for each slot.
+
+    `order` has the parameters by their positions.
+    """
+
+    def to_file(
+        self, regular: dict[str, Any], order: Sequence[Tensor], arrays: Mapping[str, Any]
+    ) -> dict[str, Any]:
+        """The original's state dict, from one that has only `torch_slots`."""
+
+    def from_file(
+        self, saved: dict[str, Any], order: Sequence[Tensor], weights: Mapping[str, Any]
+    ) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The reverse, and the rest of the optax state by name."""
+
+
 def to_torch(
     optimizer: Portable, tensors: Sequence[Tensor], arrays: Mapping[str, Any], rate: float | None
 ) -> dict[str, Any]:
@@ -71,30 +89,46 @@ def to_torch(
                 if group.integer_step:
                     entry["step"] = int(arrays[scalars["step"]])
                 state[index] = entry | {s: tensor.to_torch(arrays[n]) for s, n in names.items()}
-    return {"state": state, "param_groups": groups}
+    saved = {"state": state, "param_groups": groups}
+    if isinstance(optimizer, Irregular):
+        return optimizer.to_file(saved, [t for group in own for t in group.tensors], arrays)
+    return saved
 
 
 def from_torch(
-    optimizer: Portable, tensors: Sequence[Tensor], frozen: Collection[str], saved: Any
+    optimizer: Portable,
+    tensors: Sequence[Tensor],
+    frozen: Collection[str],
+    saved: Any,
+    weights: Mapping[str, Any] | None = None,
 ) -> dict[str, np.ndarray]:
-    """Arrays named `FIELD/PATH`, for each parameter that PyTorch has updated, and the scalars."""
+    """Arrays named `FIELD/PATH`, for each parameter that PyTorch has updated, and the scalars.
+
+    `weights` are the file's, for a state that names its parameters by their values.
+    """
     if not _is_well_formed(saved):
-        raise UsageError(f"Its optimizer entry is not an optimizer's state dict. {_REMEDY}")
+        raise UsageError(f"Its optimizer entry is not an optimizer's state dict. {REMEDY}")
     own = optimizer.torch_groups(tensors)
+    arrays: dict[str, np.ndarray] = {}
+    if isinstance(optimizer, Irregular):
+        order = [tensor for group in own for tensor in group.tensors]
+        if len(order) > sum(len(group["params"]) for group in saved["param_groups"]):
+            order = [tensor for tensor in order if tensor.path not in frozen]
+        saved, arrays = optimizer.from_file(saved, order, weights or {})
     slots, scalars = _slots(optimizer, own)
     kept = scalars | slots
     if other := next((e for e in saved["state"].values() if e and e.keys() != kept.keys()), None):
         raise UsageError(
             f"It was trained with another optimizer, which keeps {abridge(other)}; this one keeps "
-            f"{abridge(kept)}. {_REMEDY}"
+            f"{abridge(kept)}. {REMEDY}"
         )
     if any(group.get("train_mode") is False for group in saved["param_groups"]):
         raise UsageError(
             "Its schedule-free optimizer was saved in evaluation mode, so the weights are not the "
-            f"ones that it trains. Save both after `optimizer.train()`. {_REMEDY}"
+            f"ones that it trains. Save both after `optimizer.train()`. {REMEDY}"
         )
     pairs = _pair(own, tensors, frozen, saved, slots)
-    arrays = {
+    arrays |= {
         f"{f}/{tensor.path}": tensor.from_torch(entry[slot])
         for tensor, entry in pairs
         for slot, f in slots.items()
@@ -105,7 +139,7 @@ def from_torch(
         arrays |= _shared([entry for _, entry in pairs], scalars, count)
         arrays |= _shared(groups, own[0].state, count)
     if broken := [name for name, array in arrays.items() if not np.isfinite(array).all()]:
-        raise UsageError(f"Its optimizer state is not finite: {abridge(broken, 3)}. {_REMEDY}")
+        raise UsageError(f"Its optimizer state is not finite: {abridge(broken, 3)}. {REMEDY}")
     return arrays
 
 
@@ -162,7 +196,7 @@ def _pair(
     )
     raise UsageError(
         f"Its optimizer {cause}. Set 'optimizer.no_decay' and 'finetune.freeze' as that run had "
-        f"them. {_REMEDY}"
+        f"them. {REMEDY}"
     )
 
 
@@ -211,13 +245,13 @@ def _number(holder: Mapping[str, Any], key: str) -> float:
     value = value.item() if isinstance(value, np.ndarray) and value.size == 1 else value
     if not isinstance(value, int | float):
         what = "step that is no count of updates" if key == "step" else f"'{key}' that is no number"
-        raise UsageError(f"Its optimizer has a {what}. {_REMEDY}")
+        raise UsageError(f"Its optimizer has a {what}. {REMEDY}")
     return value
 
 
 def _count(value: float) -> int:
     if not 0 <= value < 2**31:
-        raise UsageError(f"Its optimizer has a step that is no count of updates. {_REMEDY}")
+        raise UsageError(f"Its optimizer has a step that is no count of updates. {REMEDY}")
     return math.floor(value)
 
 

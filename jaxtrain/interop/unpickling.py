@@ -10,6 +10,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 Builders = Mapping[str, Callable[..., Any]]
 
 # A tensor takes about 30. The limit bounds the time and the memory that a file can ask for.
@@ -31,6 +33,13 @@ class Stateful:
     """What a builder returns to be given the state that the file has for the object."""
 
     state: Any = None
+
+
+@dataclass(frozen=True, eq=False)
+class TensorKey:
+    """A tensor in a dict's key, which is hashed by its identity as in PyTorch."""
+
+    tensor: np.ndarray
 
 
 def unpickle(stream: Any, builders: Builders, load_persistent: Callable[[Any], Any]) -> Any:
@@ -139,5 +148,11 @@ def _named(module: str, attribute: str) -> Inert:
 
 def _pairs(items: list[Any]) -> dict[Any, Any]:
     """Entries under other keys are dropped: hashing a nested tuple can take for ever."""
-    pairs = zip(items[::2], items[1::2], strict=True)
-    return {key: value for key, value in pairs if isinstance(key, str | bytes | int | float | None)}
+    kept: dict[Any, Any] = {}
+    for key, value in zip(items[::2], items[1::2], strict=True):
+        match key:
+            case str() | bytes() | int() | float() | None | tuple((int(), int())):
+                kept[key] = value
+            case tuple((np.ndarray() as tensor, int(number))):  # as in SOAP's state
+                kept[TensorKey(tensor), number] = value
+    return kept

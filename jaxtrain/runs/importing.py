@@ -243,7 +243,7 @@ def _optimizers(
     for group, optimizer, saved in zip(groups, portable, snapshot.optimizers, strict=True):
         try:
             own = optimizer_state.from_torch(
-                optimizer, program.members(group), program.frozen, saved
+                optimizer, program.members(group), program.frozen, saved, snapshot.weights
             )
         except UsageError as error:
             raise UsageError(f"Cannot continue the run of '{source}'. {error}") from None
