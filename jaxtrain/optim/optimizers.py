@@ -10,6 +10,7 @@ from jaxtrain.interop.mapping import Tensor
 from jaxtrain.optim.custom import custom_optimizer
 from jaxtrain.optim.schedule_free import AdanWithIdleAverage
 from jaxtrain.optim.settings import RULES, OptimizerSettings
+from jaxtrain.optim.soap import ScheduleFreeSoap
 from jaxtrain.plugins import is_plugin
 
 
@@ -28,5 +29,9 @@ def create_optimizer(
     """A `ParamGroup.optimizer`. All but a user's own are `Portable`."""
     if is_plugin(settings.name):
         return custom_optimizer(settings)
+    tensors = tuple(tensors)
+    decayed = frozenset(t.path for t in tensors if decays(settings, t))
     rule = RULES[settings.name] if settings.schedule_free else AdanWithIdleAverage
-    return rule(settings, frozenset(t.path for t in tensors if decays(settings, t)))
+    if rule is ScheduleFreeSoap:
+        return ScheduleFreeSoap(settings, decayed, tensors)
+    return rule(settings, decayed)

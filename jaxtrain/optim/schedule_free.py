@@ -27,7 +27,7 @@ class ScheduleFreeOptions(RuleOptions):
 
     @pydantic.model_validator(mode="after")
     def _check_beta1(self) -> Self:
-        if self.name in ("adan_sf", "adamw_sf") and not self.beta1:
+        if self.name in ("adan_sf", "adamw_sf", "soap_sf") and not self.beta1:
             raise ValueError(f"{self.name} divides by '{self.group}.beta1'. Set it above 0.")
         return self
 
@@ -54,7 +54,7 @@ class ScheduleFree(Rule):
     settings: ScheduleFreeOptions
 
     def evaluation_params(self, state: tuple[Any, AverageState], params: Arrays) -> Arrays:
-        return _average(params, state[1].z, self.settings.beta1)
+        return average_of(params, state[1].z, self.settings.beta1)
 
     def _weigh(
         self, state: AverageState, rate: jax.Array, count: jax.Array, beta: float
@@ -176,5 +176,6 @@ def _start_average(params: Any) -> AverageState:
 
 
 @jax.jit
-def _average(y: Arrays, z: Arrays, beta1: float) -> Arrays:
+def average_of(y: Arrays, z: Arrays, beta1: float) -> Arrays:
+    """x, from the point that is trained and the base sequence."""
     return jax.tree.map(lambda y, z: y + (1 - beta1) / beta1 * (y - z), y, z)
