@@ -19,10 +19,16 @@ from jaxtrain.layers.locality import on_each_device
 from jaxtrain.layers.variables import Constant
 from jaxtrain.systems.neosr.losses.criteria import Images, Scalar
 from jaxtrain.systems.neosr.losses.pretrained import Pretrained, check_side, placeholder
-from jaxtrain.systems.neosr.losses.settings import VGG19, FdlSettings, FfSettings
+from jaxtrain.systems.neosr.losses.settings import (
+    EFFICIENTNET_B7,
+    RESNET101,
+    VGG19,
+    FdlSettings,
+    FfSettings,
+)
 from jaxtrain.systems.neosr.losses.sliced import sliced_distance
 from jaxtrain.training.task import HostArrays
-from jaxtrain.vision.features import dinov2, vgg
+from jaxtrain.vision.features import dinov2, efficientnet, resnet, vgg
 
 _VGG_LAYERS = ("relu1_2", "relu2_2", "relu3_4", "relu4_4", "relu5_4")
 _IMAGENET_MEAN = np.array([0.485, 0.456, 0.406], np.float32)
@@ -36,23 +42,29 @@ def _spectrum(images: Images) -> Complex[Array, "batch height width channels"]:
 
 def ff_loss(output: Images, target: Images, settings: FfSettings) -> Scalar:
     """The squared error of each frequency, with more weight on those that are most wrong."""
-    cuts, (_, height, width, _) = settings.patch_factor, output.shape
+    cuts, (batch, height, width, _) = settings.patch_factor, output.shape
     if height % cuts or width % cuts:
         raise UsageError(
             f"The ff loss has 'patch_factor' {cuts}, which does not divide the targets' {height} × "
             f"{width} pixels. Choose one that does."
         )
-    error = output - target
+    group = min(settings.group_size or batch, batch)
+    if batch % group:
+        raise UsageError(
+            f"The ff loss has 'group_size' {group}, which does not divide the {batch} examples of "
+            "a pass. Choose one that does, or None for all of them."
+        )
+    error = rearrange(output - target, "(g n) h w c -> g n h w c", n=group)
     if settings.ave_spectrum:
-        error = error.mean(axis=0, keepdims=True)  # the transform is linear
-    patches = rearrange(error, "b (i h) (j w) c -> b h w (i j c)", i=cuts, j=cuts)
-    spectrum = _spectrum(patches)
+        error = error.mean(axis=1, keepdims=True)  # the transform is linear
+    patches = rearrange(error, "g n (i h) (j w) c -> (g n) h w (i j c)", i=cuts, j=cuts)
+    spectrum = rearrange(_spectrum(patches), "(g n) h w c -> g n h w c", g=len(error))
     power = (spectrum.real**2 + spectrum.imag**2) / (patches.shape[1] * patches.shape[2])
 
     weights = jax.lax.stop_gradient(power) ** (settings.alpha / 2)
     if settings.log_matrix:
         weights = jnp.log1p(weights)
-    peak = weights.max(axis=None if settings.batch_matrix else (1, 2), keepdims=True)
+    peak = weights.max(axis=(1, 2, 3, 4) if settings.batch_matrix else (2, 3), keepdims=True)
     return 50 * jnp.mean(weights / jnp.where(peak > 0, peak, 1) * power)
 
 
@@ -103,10 +115,11 @@ class FrequencyDistribution(nnx.Module):
 
     def _maps(self, images: Images) -> list[Images]:
         settings = self.settings
-        if settings.model == "vgg" or settings.dino_norm:
+        if settings.model != "dinov2" or settings.dino_norm:
             images = (images - like(images, _IMAGENET_MEAN)) / like(images, _IMAGENET_STD)
-        weights = settings.vgg_weights if settings.model == "vgg" else settings.dino_weights
-        return [w * x for w, x in zip(weights, self.network.feature_maps(images), strict=True)]
+        maps = self.network.feature_maps(images)
+        weights = {"vgg": settings.vgg_weights, "dinov2": settings.dino_weights}.get(settings.model)
+        return [w * x for w, x in zip(weights, maps, strict=True)] if weights else maps
 
     def _filter_shapes(self) -> list[tuple[int, ...]]:
         side, count = self.settings.patch_size, self.settings.num_proj
@@ -114,12 +127,28 @@ class FrequencyDistribution(nnx.Module):
 
     def _pretrained(self) -> Pretrained:
         source, size = self.settings.pretrained, self.settings.dino_size
-        if self.settings.model == "vgg":
-            build = partial(vgg.VGGFeatures, vgg.VGG19, _VGG_LAYERS)
-            return Pretrained(build, source or VGG19, "VGG19", "the fdl loss")
-        return Pretrained(
-            partial(dinov2.DinoFeatures, size, self.settings.dino_layers),
-            source or f"hf://facebook/dinov2-{size}",
-            f"DINOv2 without registers, of 'dino_size' {size}",
-            "the fdl loss",
-        )
+        network = partial(Pretrained, user="the fdl loss")
+        match self.settings.model:
+            case "vgg":
+                return network(
+                    partial(vgg.VGGFeatures, vgg.VGG19, _VGG_LAYERS), source or VGG19, "VGG19"
+                )
+            case "resnet":
+                return network(
+                    partial(resnet.ResNetFeatures, resnet.RESNET101),
+                    source or RESNET101,
+                    "ResNet-101",
+                )
+            case "effnet":
+                return network(
+                    partial(efficientnet.EfficientNetFeatures, efficientnet.B7),
+                    source or EFFICIENTNET_B7,
+                    "EfficientNet-B7",
+                    rename=efficientnet.from_timm,
+                )
+            case "dinov2":
+                return network(
+                    partial(dinov2.DinoFeatures, size, self.settings.dino_layers),
+                    source or f"hf://facebook/dinov2-{size}",
+                    f"DINOv2 without registers, of 'dino_size' {size}",
+                )

@@ -36,6 +36,8 @@ class Pretrained:
     """The loss or metric that needs it, likewise."""
     key: str = "pretrained"
     """The setting that gave `source`."""
+    rename: Callable[[str], str] = str
+    """From another library's name for a tensor to the network's."""
 
     def placeholder(self) -> Any:
         """The network, with a constant in place of each parameter. Nothing is read."""
@@ -63,6 +65,7 @@ class Pretrained:
         snapshot = CheckpointLayout().read(_locate(self.source))
         # Other libraries' names pass through the conversion unchanged.
         tensors = hub_transformers.convert(snapshot.weights or snapshot.ema)
+        tensors = {self.rename(name): array for name, array in tensors.items()}
         mapping = tensor_map(self._outline())
         # Further layers do no harm, but the blocks of a ViT with registers rely on those.
         names = {tensor.name for tensor in mapping} | {"reg_token", "register_tokens"}

@@ -14,6 +14,8 @@ Criterion = Literal["l1", "l2", "huber", "chc"]
 
 VGG19 = "hf://timm/vgg19.tv_in1k"
 VGG16 = "hf://timm/vgg16.tv_in1k"
+RESNET101 = "hf://timm/resnet101.tv2_in1k"
+EFFICIENTNET_B7 = "hf://timm/tf_efficientnet_b7.aa_in1k"
 ALPHA_BETA = "hf://neosr/models/dists_weights.pth"
 
 
@@ -71,10 +73,10 @@ class MssimSettings(Term):
 
 
 class FdlSettings(Term):
-    model: Literal["dinov2", "vgg"] = "dinov2"
-    """The network whose features are compared."""
+    model: Literal["dinov2", "vgg", "resnet", "effnet"] = "dinov2"
+    """Whose features are compared: DINOv2's, VGG19's, ResNet-101's or EfficientNet-B7's."""
     pretrained: str | None = None
-    """Its weights: a file or `hf://OWNER/NAME`. By default facebook's DINOv2, or timm's VGG19."""
+    """Its weights: a file or `hf://OWNER/NAME`. By default facebook's DINOv2, or else timm's."""
     patch_size: Size = 4
     """The side of the random filters."""
     stride: Size = 1
@@ -127,6 +129,8 @@ class ConsistencySettings(Term):
 class MsswdSettings(Term):
     num_scale: Size = 3
     """The levels of the pyramid."""
+    levels: Literal["coarsest", "all"] = "coarsest"
+    """Those that count: the coarsest, as in neosr, or all, as in the paper."""
     num_proj: Size = 24
     """The random filters for each level, drawn anew at each step."""
     patch_size: Size = 11
@@ -142,6 +146,14 @@ class PerceptualSettings(Term):
     """The layers that are compared, with their weights. `relu3_4` is `conv3_4` after its ReLU."""
     criterion: Criterion = "chc"
     """How their features are compared."""
+    patchloss: bool = False
+    """Add the cosine distances of the features' patches. They have no gradient, as in neosr."""
+    ipk: bool = False
+    """Add those of the images' patches, which have none either."""
+    patch_weight: NonNegative = 1.0
+    """A factor on the terms of `patchloss`."""
+    patch_scale: Literal[2, 4] = 4
+    """The scale for which the patches' sizes are chosen. An option file gives its own."""
 
     @property
     def layers(self) -> dict[str, float]:
@@ -200,6 +212,8 @@ class FfSettings(Term):
     """Take log(1 + w) of the weights."""
     batch_matrix: bool = False
     """Divide the weights by their maximum over the batch, not over each plane."""
+    group_size: Size | None = None
+    """The examples that count as a batch for those two. An option file gives one device's."""
 
 
 class GanSettings(Term):

@@ -39,8 +39,10 @@ def draw_filters(key: Array, settings: MsswdSettings) -> Float[Array, "levels si
 def msswd_loss(output: Images, target: Images, key: Array, settings: MsswdSettings) -> Scalar:
     reach = (settings.patch_size // 2,) * 2
     pair, distances = [output, target], []
-    for filters in draw_filters(key, settings):
-        a, b = (jnp.pad(to_cielab(x), [(0, 0), reach, reach, (0, 0)], "reflect") for x in pair)
-        distances.append(sliced_distance(a, b, filters, settings.stride))
+    for level, filters in enumerate(draw_filters(key, settings), start=1):
+        if settings.levels == "all" or level == settings.num_scale:
+            a, b = (jnp.pad(to_cielab(x), [(0, 0), reach, reach, (0, 0)], "reflect") for x in pair)
+            distances.append(sliced_distance(a, b, filters, settings.stride))
         pair = [blur(x, _BINOMIAL, "reflect")[:, ::2, ::2] for x in pair]
-    return 0.1 * jnp.stack(distances).mean()
+    # neosr divides by the number of levels, though it counts only one.
+    return 0.1 * jnp.stack(distances).sum() / settings.num_scale

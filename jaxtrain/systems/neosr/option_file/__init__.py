@@ -11,7 +11,7 @@ from jaxtrain.config.option_schema import OptionFile, without_effect
 from jaxtrain.errors import UsageError
 from jaxtrain.schema import Count, Size, flatten, suggest_key
 from jaxtrain.systems.neosr.data.degradations import DegradationSettings
-from jaxtrain.systems.neosr.option_file import losses, optimizers, tables
+from jaxtrain.systems.neosr.option_file import losses, optimizers, repairs, tables
 from jaxtrain.systems.neosr.option_file.tables import Table
 
 _METRICS = {f"calculate_{name}": name for name in ("psnr", "ssim", "dists")}
@@ -106,8 +106,8 @@ class NeosrOptions(OptionFile):
         yield from without_effect(_WITHOUT_MEANING, (k for k in _WITHOUT_MEANING if k in given))
         loading = (key for key in _LOADING if any(key in t for t in self.datasets.values()))
         yield from without_effect(_LOADING, loading)
-        if "train" in self.datasets and self._training_set().accumulate > 1:
-            yield "keys that count batches, such as 'eco_init', are divided by 'accumulate'."
+        if "train" in self.datasets and self.train:
+            yield from repairs.notes(self.train, self._training_set(), use_amp=self.use_amp)
 
     def _generator(self) -> Table:
         """A test of weights that do not tell their mean takes neosr's, as it does there."""
@@ -177,7 +177,7 @@ class NeosrOptions(OptionFile):
         # A file that counts its GPUs has the same batch on any machine.
         gpus = None if self.num_gpu == "auto" else max(self.num_gpu, 1)
         workers = {"threads": n} if isinstance(n := data.num_worker_per_gpu, int) and n else {}
-        return self._objective(train, data.accumulate) | self._logging() | {
+        return self._objective(train, data) | self._logging() | {
             "out_dir": self.path.experiments_root,
             "batch_size": batch_size * (gpus or 1),
             "device_batch_size": None if gpus else batch_size,
@@ -209,9 +209,9 @@ class NeosrOptions(OptionFile):
         DegradationSettings.parse(inline | own, "degradations.")
         return inline | own | {"enabled": data.type == "otf"}
 
-    def _objective(self, train: tables.Training, accumulate: int) -> Table:
+    def _objective(self, train: tables.Training, data: tables.TrainingSet) -> Table:
         def updates(batches: int) -> int:
-            return -(-max(batches, 0) // accumulate)
+            return -(-max(batches, 0) // data.accumulate)
 
         def optimizer(key: str, table: Table) -> Table:
             own = optimizers.from_neosr(table, train.scheduler, train.warmup_iter, table=key)
@@ -219,7 +219,11 @@ class NeosrOptions(OptionFile):
             own["milestones"] = tuple(map(updates, own.get("milestones", ())))
             return own | {"clip_grad": 1.0 if train.grad_clip else None}
 
-        terms = dict(_loss(key, table) for key, table in (train.model_extra or {}).items())
+        # On one device the whole batch is that device's.
+        share = None if self.num_gpu in (0, 1) else data.batch_size
+        terms = dict(
+            _loss(key, table, self.scale, share) for key, table in (train.model_extra or {}).items()
+        )
         if len({self.network_d is None, train.optim_d is None, "gan" not in terms}) > 1:
             raise UsageError(
                 "Give all of 'network_d', 'train.optim_d' and 'train.gan_opt', or none."
@@ -305,11 +309,11 @@ def _network(key: str, table: Table) -> Table:
     return {"name": name} | {k: v for k, v in table.items() if k != "type"}
 
 
-def _loss(key: str, table: Any) -> tuple[str, Table]:
+def _loss(key: str, table: Any, scale: int, batch_size: int | None) -> tuple[str, Table]:
     if not (key.endswith("_opt") and isinstance(table, dict)):
         hint = suggest_key(key, tables.Training.model_fields)
         raise UsageError(f"Unknown key 'train.{key}'. {hint}")
-    return losses.from_neosr(key.removesuffix("_opt"), table)
+    return losses.from_neosr(key.removesuffix("_opt"), table, scale=scale, batch_size=batch_size)
 
 
 def _val_set(key: str, table: tables.ValidationSet) -> Table:

@@ -8,6 +8,8 @@ from jaxtrain.systems.neosr.losses.settings import LossSettings
 
 _PIXEL_TYPES = {"L1Loss": "l1", "MSELoss": "mse", "HuberLoss": "huber", "chc_loss": "chc"}
 _PIXEL_KEYS = {"huber": ("delta",), "chc": ("criterion", "loss_lambda", "clip_min", "clip_max")}
+# Our settings that follow from other keys of the file.
+_IMPLIED = ("weight", "type", "patch_scale", "group_size")
 
 # Arguments that we have no setting for, with the one value that we implement.
 _FIXED: dict[str, dict[str, Any]] = {
@@ -18,14 +20,19 @@ _FIXED: dict[str, dict[str, Any]] = {
 }
 
 
-def from_neosr(slot: str, table: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
-    """The name of our group and its keys, for the table `train.{slot}_opt`."""
+def from_neosr(
+    slot: str, table: Mapping[str, Any], *, scale: int = 4, batch_size: int | None = None
+) -> tuple[str, dict[str, Any]]:
+    """The name of our group and its keys, for the table `train.{slot}_opt`.
+
+    `scale` and one device's `batch_size` come from other tables of the file.
+    """
     where, keys = f"train.{slot}_opt", dict(table)
     if slot not in LossSettings.model_fields:
         tables = [f"train.{name}_opt" for name in LossSettings.model_fields]
         raise UsageError(f"Unknown table '{where}'. {suggest(where, tables)}")
     schema = type(getattr(LossSettings(), slot))
-    known = [key for key in schema.model_fields if key not in ("weight", "type")]
+    known = [key for key in schema.model_fields if key not in _IMPLIED]
 
     kind = _check_type(slot, keys.pop("type", None), where)
     weight = keys.pop("loss_weight", 0.1 if slot == "gan" else 1.0)
@@ -35,15 +42,20 @@ def from_neosr(slot: str, table: Mapping[str, Any]) -> tuple[str, dict[str, Any]
     if slot == "pixel":
         ours["type"] = _PIXEL_TYPES[kind]
         known = list(_PIXEL_KEYS.get(ours["type"], ()))
-    elif slot == "fdl":
-        _translate_fdl(keys, where)
+    elif slot == "fdl" and "model" in keys:
+        keys["model"] = str(keys["model"]).lower()
         # neosr picks the network in any case of letters, but spares only this spelling its 0.01.
-        if keys.get("model") == "dinov2" != table["model"]:
+        if keys["model"] == "dinov2" != table["model"]:
             ours["weight"] *= 0.01
     elif slot == "mssim":
         _translate_mssim(keys, where)
     elif slot == "perceptual":
-        _translate_perceptual(keys, where)
+        ours |= _translate_perceptual(keys, where, scale)
+    elif (
+        slot == "ff" and batch_size and (keys.get("ave_spectrum", True) or keys.get("batch_matrix"))
+    ):
+        # Errors cancel in a mean spectrum, so that of all devices would make the loss smaller.
+        ours["group_size"] = batch_size
 
     for key, value in _FIXED.get(slot, {}).items():
         if (found := keys.pop(key, value)) != value:
@@ -67,16 +79,6 @@ def _check_type(slot: str, kind: Any, where: str) -> str:
     return kind
 
 
-def _translate_fdl(keys: dict[str, Any], where: str) -> None:
-    if "model" in keys:
-        keys["model"] = str(keys["model"]).lower()
-        if keys["model"] in ("resnet", "effnet"):
-            raise UsageError(
-                f"'{where}.model' is '{keys['model']}', a back end that jaxtrain lacks. Choose "
-                "from: dinov2, vgg."
-            )
-
-
 def _translate_mssim(keys: dict[str, Any], where: str) -> None:
     """`in_channels` counts the copies of the window, and no count that runs changes the loss."""
     count = keys.pop("in_channels", 3)
@@ -86,13 +88,16 @@ def _translate_mssim(keys: dict[str, Any], where: str) -> None:
         )
 
 
-def _translate_perceptual(keys: dict[str, Any], where: str) -> None:
-    for key in ("patchloss", "ipk"):
-        if keys.pop(key, False):
-            raise UsageError(
-                f"jaxtrain lacks '{where}.{key}'. Remove the key: in neosr that term has no "
-                "gradient, so training is the same without it."
-            )
-    keys.pop("patch_weight", None)  # the weight of those terms
+def _translate_perceptual(keys: dict[str, Any], where: str, scale: int) -> dict[str, Any]:
+    """Returns the keys that follow from `scale`."""
     if isinstance(layers := keys.get("layer_weights"), Mapping):
         keys["layer_weights"] = ",".join(f"{name}={weight}" for name, weight in layers.items())
+    if not (keys.get("patchloss") or keys.get("ipk")):
+        keys.pop("patch_weight", None)
+        return {}
+    if scale not in (2, 4):
+        raise UsageError(
+            f"The patch terms of '{where}' have sizes for a 'scale' of 2 or 4, not {scale}. Remove "
+            "'patchloss' and 'ipk': they have no gradient, so training is the same without them."
+        )
+    return {"patch_scale": scale}

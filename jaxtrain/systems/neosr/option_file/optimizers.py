@@ -24,7 +24,25 @@ _ARGUMENTS: dict[str, dict[str, Any]] = {
         "amsgrad": False,
         "max_grad_norm": 0.0,
     },
-}
+    "soap_sf": _SCHEDULE_FREE | {
+        "beta": 0.9,
+        "betas": (),
+        "beta2_scale": 0.8,
+        "weight_decay": 0.01,
+        "warmup_steps": 1600,
+        "precondition_frequency": 10,
+        "max_precond_dim": 2048,
+        "merge_dims": True,
+        "precondition_1d": False,
+        "split": False,
+        "gradient_clip_val": 0.1,
+        "mars": False,
+        "mars_gamma": 0.0025,
+        "normalize_grads": False,
+        "correct_bias": True,
+        "caution": False,
+    },
+}  # fmt: skip
 _SCHEDULERS: dict[str, dict[str, Any]] = {
     "multisteplr": {"milestones": None, "gamma": 0.1},
     "cosineannealing": {"T_max": None, "eta_min": 0.0},
@@ -49,11 +67,6 @@ def from_neosr(
 
     `table` is the name of the optimizer's table, for messages.
     """
-    if str(optimizer.get("type")).lower() == "soap_sf":
-        raise UsageError(
-            f"'{table}.type' is soap_sf, which is not supported. Choose from: "
-            f"{', '.join(_ARGUMENTS)}."
-        )
     if not isinstance(warmup_iter, int):
         raise UsageError(f"'train.warmup_iter' cannot be {warmup_iter!r}. Give a whole number.")
     values = _optimizer(optimizer, table) | {
@@ -78,14 +91,16 @@ def _optimizer(given: Mapping[str, Any], table: str) -> dict[str, Any]:
     values = _complete(
         {k: v for k, v in given.items() if k not in _KERNEL_CHOICES}, defaults, table
     )
-    betas, count = values.pop("betas"), len(defaults["betas"])
+    if name == "soap_sf":
+        values = _soap(values, table)
+    betas, count = values.pop("betas"), len(defaults["betas"]) or 1
     if not isinstance(betas, list | tuple) or len(betas) != count:
         raise UsageError(f"'{table}.betas' cannot be {betas!r}: {name} takes {count} numbers.")
     values |= {f"beta{i}": beta for i, beta in enumerate(betas, 1)}
 
     if values.pop("decoupled_weight_decay", False):
         name += "w"
-    if name == "adamw_sf":  # the original's steps alike whatever the flag says
+    if name in ("adamw_sf", "soap_sf"):  # the original's step alike whatever the flag says
         del values["schedule_free"]
     if "no_prox" in values:
         values["proximal"] = not values.pop("no_prox")
@@ -93,6 +108,19 @@ def _optimizer(given: Mapping[str, Any], table: str) -> dict[str, Any]:
         mode = str(values.pop("acceleration_mode"))
         values["acceleration"] = next((m for m in ("win2", "win") if m in mode), "none")
     return {"name": name} | {_RENAMED.get(key, key): value for key, value in values.items()}
+
+
+def _soap(values: dict[str, Any], table: str) -> dict[str, Any]:
+    """Without the keys that neosr's ignores. Of its `betas` only the first counts, as `beta`."""
+    if values["caution"]:
+        raise UsageError(f"'{table}.caution' is true, which neosr refuses too. Remove the key.")
+    if not isinstance(betas := values["betas"], tuple):
+        raise UsageError(f"'{table}.betas' cannot be {betas!r}. Give a list, or set 'beta'.")
+    idle = ("beta", "mars", "caution", "normalize_grads", "correct_bias")
+    return {key: value for key, value in values.items() if key not in idle} | {
+        "betas": betas[:1] or (values["beta"],),
+        "mars_gamma": values["mars_gamma"] if values["mars"] else 0.0,
+    }
 
 
 def _scheduler(given: Mapping[str, Any], rate: float, table: str) -> dict[str, Any]:
@@ -144,6 +172,8 @@ def _check(values: Mapping[str, Any], table: str) -> OptimizerSettings:
     except UsageError as error:
         message = str(error)
     theirs = {ours: key for key, ours in _RENAMED.items()} | {"half_period": "T_max"}
-    for ours, key in (theirs | {f"beta{i + 1}": f"betas[{i}]" for i in range(3)}).items():
+    theirs |= {f"beta{i + 1}": f"betas[{i}]" for i in range(3)}
+    theirs |= {"beta1": "beta"} if values["name"] == "soap_sf" else {}
+    for ours, key in theirs.items():
         message = message.replace(f"'optimizer.{ours}'", f"'optimizer.{key}'")
     raise UsageError(message.replace("'optimizer.", f"'{table}."))
