@@ -9,6 +9,16 @@ from typing import Any
 
 from jaxtrain.schema import Options, defaults_of, flatten, merge
 
+_SOAP = {
+    "beta2_scale": 0.8,
+    "precondition_frequency": 10,
+    "gradient_clip_val": 0.1,
+    "mars_gamma": 0.0,
+    "max_precond_dim": 2048,
+    "merge_dims": True,
+    "split": False,
+    "precondition_1d": False,
+}
 _ADDED: dict[str, Any] = {
     "kernels": "fused",
     "cpu_tuning": True,
@@ -19,6 +29,14 @@ _ADDED: dict[str, Any] = {
     "sam_clips": True,
     "finetune.prefix": None,
     "loss.mssim.padding": (),
+    "loss.msswd.levels": "all",
+    "loss.perceptual.patchloss": False,
+    "loss.perceptual.ipk": False,
+    "loss.perceptual.patch_weight": 1.0,
+    "loss.perceptual.patch_scale": 4,
+    "loss.ff.group_size": None,
+    **{f"optimizer.{key}": value for key, value in _SOAP.items()},
+    **{f"discriminator_optimizer.{key}": value for key, value in _SOAP.items()},
     "data.bit_depth": 16,
     "data.layout": "words",
     "data.allow_overlap": True,

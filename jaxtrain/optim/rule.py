@@ -24,7 +24,8 @@ class GroupOptions(Options):
     """The key of these settings, for messages."""
 
     name: str = "adamw"
-    """adamw, adam, nadam, nadamw, sgd, adan, adan_sf, adamw_sf, adamw_win or `module:attribute`."""
+    """adamw, adam, nadam, nadamw, sgd, adan, adan_sf, adamw_sf, adamw_win, soap_sf or
+    `module:attribute`."""
     lr: NonNegative = 6e-4
     """The peak learning rate. It is not scaled with the batch size."""
 

@@ -16,6 +16,7 @@ from jaxtrain.optim.schedule_free import (
 )
 from jaxtrain.optim.schedules import SCHEDULES, ScheduleOptions
 from jaxtrain.optim.sgd import SGD, SGDOptions
+from jaxtrain.optim.soap import ScheduleFreeSoap, SoapOptions
 from jaxtrain.optim.win import AdamWWin, WinOptions
 from jaxtrain.plugins import is_plugin
 
@@ -29,12 +30,19 @@ RULES: dict[str, type[Rule]] = {
     "adan_sf": ScheduleFreeAdan,
     "adamw_sf": ScheduleFreeAdamW,
     "adamw_win": AdamWWin,
+    "soap_sf": ScheduleFreeSoap,
 }
 _PLUGIN = "module:attribute"
 
 
 class OptimizerSettings(
-    ScheduleOptions, WinOptions, ScheduleFreeAdanOptions, AdanOptions, NAdamOptions, SGDOptions
+    ScheduleOptions,
+    SoapOptions,
+    WinOptions,
+    ScheduleFreeAdanOptions,
+    AdanOptions,
+    NAdamOptions,
+    SGDOptions,
 ):
     @pydantic.field_validator("name", "schedule")
     @classmethod
