@@ -8,7 +8,7 @@ from parity.report import Check
 # By how the name of what was recorded starts. All else is a loss, or a network.
 _MODULES = {
     "training": ("image",),
-    "optimizers": ("ada",),
+    "optimizers": ("ada", "soap"),
     "degradations": ("blur kernels", "DiffJPEG"),
     "losses": ("calculate_", "wavelet_"),
 }

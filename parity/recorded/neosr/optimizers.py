@@ -27,13 +27,13 @@ def run(case: Case) -> list[Check]:
     optimizer: Any = create_optimizer(settings, tensors)
     rule = optimizer(settings.lr)
 
-    def objective(params: Arrays) -> jax.Array:
-        prediction = jnp.tanh(data["x"] @ params["weight"].T + params["bias"])
-        return jnp.mean((prediction - data["y"]) ** 2)
+    def objective(params: Arrays, batch: Arrays) -> jax.Array:
+        weight = params["weight"].reshape(len(params["bias"]), -1)
+        return jnp.mean((jnp.tanh(batch["x"] @ weight.T + params["bias"]) - batch["y"]) ** 2)
 
-    def step(carry: Any, _: None) -> tuple[Any, Arrays]:
+    def step(carry: Any, batch: Arrays) -> tuple[Any, Arrays]:
         params, state = carry
-        loss, grads = jax.value_and_grad(objective)(params)
+        loss, grads = jax.value_and_grad(objective)(params, batch)
         changes, state = rule.update(grads, state, params)
         params = optax.apply_updates(params, changes)
         points = {"losses": loss, "train": params}
@@ -42,18 +42,33 @@ def run(case: Case) -> list[Check]:
         return (params, state), name_arrays(points)
 
     steps = len(case.expected["losses"])
-    train = jax.jit(lambda params: jax.lax.scan(step, (params, rule.init(params)), length=steps))
+    # Most cases repeat one batch.
+    batches = {name: np.broadcast_to(a, (steps, *a.shape[-2:])) for name, a in data.items()}
+    train = jax.jit(lambda params: jax.lax.scan(step, (params, rule.init(params)), batches))
     (_, state), outputs = jax.device_get(train(start))
 
     # The state is compared as an export would write it.
     saved = optimizer_state.to_torch(optimizer, tensors, name_arrays(state), None)
     for index, tensor in enumerate(tensors):
-        outputs |= {f"state/{tensor.name}/{k}": v for k, v in saved["state"][index].items()}
+        entry = saved["state"].get(index) or saved["state"][index, 0]
+        outputs |= _slots(entry, f"state/{tensor.name}", case)
     (group,) = saved["param_groups"]
     return case.check_outputs(outputs) + [
         Check(f"param_group/{key}", _difference(group.get(key, np.nan), value), 1e-5)
         for key, value in case.meta["param_group"].items()
     ]
+
+
+def _slots(entry: dict[str, Any], prefix: str, case: Case) -> dict[str, Any]:
+    """SOAP has lists of matrices. The sign of each column of a basis is free, so it is aligned."""
+    slots = {f"{prefix}/{slot}": value for slot, value in entry.items()}
+    for slot in entry.keys() & {"GG", "Q"}:
+        for axis, matrix in enumerate(entry[slot]):
+            name = f"{prefix}/{slot}/{axis}"
+            if slot == "Q" and len(matrix):
+                matrix = matrix * np.sign(np.sum(matrix * case.expected[name], axis=0))
+            slots[name] = matrix
+    return slots
 
 
 def _difference(ours: Any, recorded: Any) -> float:

@@ -1,6 +1,7 @@
 """The losses that have no recorded case, in PyTorch and NCHW, and what their tests share."""
 
 import math
+from functools import partial
 
 import jax
 import numpy as np
@@ -11,6 +12,7 @@ from torch.nn import functional
 
 from jaxtrain.interop.mapping import dotted
 from jaxtrain.systems.neosr.losses import ContentLosses, LossSettings, load_constants
+from jaxtrain.vision.features import efficientnet
 from parity.report import GRADIENT_BOUND, OUTPUT_BOUND, relative_error
 
 MEAN = torch.tensor([0.485, 0.456, 0.406]).view(3, 1, 1)
@@ -52,12 +54,15 @@ def mssim(x, y, window, padding):
 def load_losses(**groups):
     """`ContentLosses` with its constants, as the trainer would bind them."""
     settings = LossSettings.parse(groups)
-    graph, state = nnx.split(nnx.eval_shape(lambda: ContentLosses(settings)))
-    arrays = load_constants(settings)
-    assert {dotted(p): v.shape for p, v in nnx.to_flat_state(state)} == {
+    return bound(nnx.eval_shape(lambda: ContentLosses(settings)), load_constants(settings))
+
+
+def bound(module, arrays, prefix=""):
+    graph, state = nnx.split(module)
+    assert {prefix + dotted(p): v.shape for p, v in nnx.to_flat_state(state)} == {
         path: array.shape for path, array in arrays.items()
     }
-    return nnx.merge(graph, nnx.map_state(lambda path, _: arrays[dotted(path)], state))
+    return nnx.merge(graph, nnx.map_state(lambda path, _: arrays[prefix + dotted(path)], state))
 
 
 @nnx.jit
@@ -94,6 +99,52 @@ def random_vgg(name, path):
     tensors = features.state_dict(prefix="features.") | {"classifier.0.weight": torch.ones(2, 2)}
     torch.save(tensors, path)
     return features.double()
+
+
+def with_random_norms(model):
+    """In evaluation mode, with statistics that keep even a deep network's maps near 1."""
+    torch.manual_seed(0)
+    for layer in model.requires_grad_(False).eval().modules():
+        if isinstance(layer, torch.nn.Conv2d):
+            layer.weight.normal_(std=layer.weight[0].numel() ** -0.5)
+        elif isinstance(layer, torch.nn.BatchNorm2d):
+            for tensor in (layer.weight, layer.running_var):
+                tensor.uniform_(0.7, 1.3)
+            for tensor in (layer.bias, layer.running_mean):
+                tensor.normal_(std=0.2)
+    return model
+
+
+def resnet_maps(model, x):
+    stem = model.bn1(model.conv1(x)).relu()
+    stages = [model.maxpool, model.layer1, model.layer2, model.layer3]
+    return [stem, *taps(stages, stem, (1, 2, 3))]
+
+
+def random_backbone(name, path, depth=None):
+    """The maps of torchvision's ResNet-101 or EfficientNet-B7, whose weights go to `path`.
+
+    `depth` cuts each of the EfficientNet's stages short.
+    """
+    with torch.device("meta"):  # so that the layers that no loss reads take no time
+        model = torchvision.models.get_model("resnet101" if name == "resnet" else "efficientnet_b7")
+    if name == "resnet":
+        del model.layer4, model.fc
+    else:
+        stem, *stages = model.features[:6]
+        model.features = torch.nn.Sequential(stem, *(stage[:depth] for stage in stages))
+        del model.classifier
+    for tensor in model.to_empty(device="cpu").state_dict().values():
+        tensor.fill_(1)
+    torch.save(with_random_norms(model).state_dict(), path)
+    if name == "resnet":
+        return partial(resnet_maps, model.double())
+    return partial(taps, model.double().features, indices=range(1, 6))
+
+
+def shorten_efficientnet(monkeypatch):
+    """Our B7 with one block in each stage. On CPUs the whole one takes minutes to differentiate."""
+    monkeypatch.setattr(efficientnet, "B7", [stage._replace(depth=1) for stage in efficientnet.B7])
 
 
 def random_alpha_beta(path):
@@ -184,13 +235,13 @@ def cielab(x):
     return torch.stack([116 * fy - 16, 500 * (fx - fy), 200 * (fy - fz)], dim=1)
 
 
-def msswd(x, y, filters, stride):
-    loss = 0
+def msswd(x, y, filters, stride, levels):
+    distances = []
     for bank in map(to_filters, filters):
         a, b = (functional.pad(cielab(z), [bank.shape[-1] // 2] * 4, "reflect") for z in (x, y))
-        loss += sliced(a, b, bank, stride)
+        distances.append(sliced(a, b, bank, stride))
         x, y = (
             depthwise(functional.pad(z, [2] * 4, "reflect"), [1, 4, 6, 4, 1], stride=2)
             for z in (x, y)
         )
-    return 0.1 * loss / len(filters)
+    return 0.1 * (sum(distances) if levels == "all" else distances[-1]) / len(filters)

@@ -10,11 +10,14 @@ import pytest
 from flax import nnx
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from jaxtrain import migration
 from jaxtrain.errors import UsageError
 from jaxtrain.systems.neosr.losses import ContentLosses, LossSettings, gan_loss, whole_batch
 from jaxtrain.systems.neosr.losses.frequency import polar_spectrum
+from jaxtrain.systems.neosr.losses.perceptual import patch_distance
 from jaxtrain.systems.neosr.losses.sliced import draw_filters, sliced_distance
 from jaxtrain.systems.neosr.option_file.losses import from_neosr
+from jaxtrain.systems.neosr.settings import SuperResolutionSettings
 from jaxtrain.systems.neosr.wavelets import wavelet_bands
 from tests.systems.neosr import loss_references as reference
 
@@ -93,14 +96,45 @@ def test_only_the_colour_losses_see_the_colour_target_and_only_msswd_the_key():
     assert changed(TARGET, jax.random.key(1)) == {"msswd"}
 
 
-def test_msswd_matches_pytorch_on_every_level():
-    losses = reference.load_losses(msswd={"weight": 2, "patch_size": 5, "stride": 2})
+@pytest.mark.parametrize("levels", ["coarsest", "all"])
+def test_msswd_matches_pytorch(levels):
+    keys = {"weight": 2, "patch_size": 5, "stride": 2, "levels": levels}
+    losses = reference.load_losses(msswd=keys)
     filters = np.asarray(jax.jit(lambda: draw_filters(KEY, losses.settings.msswd))())
     np.testing.assert_allclose(np.sum(filters**2, axis=(1, 2, 3)), np.ones((3, 24)), rtol=1e-5)
     output, target = reference.image_pair(2, 17, 22)
     reference.assert_matches(
-        losses, lambda x, y: 2 * reference.msswd(x, y, filters, 2), output**3, target**3
+        losses, lambda x, y: 2 * reference.msswd(x, y, filters, 2, levels), output**3, target**3
     )
+
+
+def test_msswd_has_neosrs_levels_unless_a_stored_run_had_all():
+    stored = {"task": "superres", "loss": {"pixel": {"weight": 1}, "msswd": {"weight": 1}}}
+    _, keys = from_neosr("msswd", {"type": "msswd_loss"})
+    again = SuperResolutionSettings.parse(stored | {"loss": stored["loss"] | {"msswd": keys}})
+    assert again.loss.msswd.levels == "coarsest"
+    assert migration.upgrade(stored, SuperResolutionSettings)["loss"]["msswd"]["levels"] == "all"
+    assert migration.kept_defaults(stored, again)["loss.msswd.levels"] == "all"
+
+
+@pytest.mark.parametrize("keys", [{}, {"ave_spectrum": False, "batch_matrix": True}])
+def test_ff_in_groups_is_the_mean_of_what_each_device_has_in_neosr(keys):
+    def ff(output, target, **group):
+        return jax.jit(partial(values, settings_of(ff=keys | group)))(output, target)["ff"]
+
+    output, target = reference.image_pair(4, 8, 8)
+    expected = (ff(output[:2], target[:2]) + ff(output[2:], target[2:])) / 2
+    assert ff(output, target, group_size=2) == pytest.approx(expected, rel=1e-5)
+    assert ff(output, target, group_size=8) == ff(output, target) < 0.99 * expected
+    with pytest.raises(UsageError, match="'group_size' 3, which does not divide the 4 examples"):
+        ff(output, target, group_size=3)
+
+
+def test_a_patch_of_zeros_is_unlike_any_other_and_a_flat_target_does_not_count():
+    distance = jax.jit(partial(patch_distance, sides=[4]))
+    target = TARGET[:1, :4, :4]
+    assert distance(0 * target, target) == pytest.approx(target.std((1, 2), ddof=1).mean())
+    assert distance(target, 0 * target) == 0
 
 
 @pytest.mark.parametrize(
@@ -183,7 +217,12 @@ def test_wavelet_bands_are_circular_and_differentiable_below_the_filters_length(
         ({"fdl": {}}, "'patch_size' of 4, needs targets of 43 pixels"),
         ({"mssim": {"padding": 0}}, "targets of 161 pixels"),
         ({"fdl": {"model": "vgg"}}, "targets of 64 pixels"),
+        ({"fdl": {"model": "resnet"}}, "targets of 49 pixels"),
+        ({"fdl": {"model": "effnet"}}, "targets of 49 pixels"),
         ({"perceptual": {}}, "targets of 16 pixels"),
+        ({"perceptual": {"patchloss": True}}, "patch terms, needs targets of 128 pixels"),
+        ({"perceptual": {"patchloss": True, "patch_scale": 2}}, "targets of 96 pixels"),
+        ({"perceptual": {"ipk": True, "layer_weights": "conv1_1=1"}}, "targets of 15 pixels"),
         ({"mssim": {"window_size": 4}}, "'mssim.window_size' cannot be 4: it should be odd"),
         ({"pixel": {"clip_min": 1}}, "Make 'clip_min' the lower"),
         ({"fdl": {"dino_layers": (0, 12)}}, "from 0 to 11"),
@@ -227,7 +266,7 @@ def test_mssim_pads_as_a_convolution_does(padding):
         (
             "perceptual",
             {"type": "vgg_perceptual_loss", "layer_weights": {"relu2_2": 0.5}, "ipk": False},
-            {"weight": 1, "layer_weights": "relu2_2=0.5"},
+            {"weight": 1, "layer_weights": "relu2_2=0.5", "ipk": False},
         ),
     ],
 )
@@ -246,11 +285,11 @@ def test_neosr_tables_are_translated(slot, table, keys):
         ("kl", {"type": "kl_loss", "weight": 1}, "Did you mean 'loss_weight'"),
         ("kl", {"type": "kl_loss", "loss_weight": -1}, "'train.kl_opt.loss_weight' cannot be -1"),
         ("ldl", {"type": "ldl_loss", "ksize": 4}, "'train.ldl_opt.ksize' cannot be 4"),
-        ("fdl", {"type": "fdl_loss", "model": "effnet"}, "'effnet', a back end that"),
+        ("fdl", {"type": "fdl_loss", "model": "alexnet"}, "'resnet' or 'effnet'"),
         ("dists", {"type": "dists_loss", "load_weights": False}, "load_weights' is False"),
-        ("perceptual", {"type": "vgg_perceptual_loss", "patchloss": True}, "lacks .*patchloss"),
+        ("perceptual", {"type": "vgg_perceptual_loss", "patchloss": True}, "2 or 4, not 3"),
     ],
 )
 def test_what_we_lack_is_refused_by_name(slot, table, message):
     with pytest.raises(UsageError, match=message):
-        from_neosr(slot, table)
+        from_neosr(slot, table, scale=3)

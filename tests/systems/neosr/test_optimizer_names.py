@@ -16,6 +16,14 @@ ADAMW = {"type": "AdamW", "lr": 1e-3}
             {"name": "adamw_sf", "sf_warmup_steps": 9, "sf_step_power": 1, "warmup_steps": None},
         ),
         ({"type": "AdamW_Win", "acceleration_mode": "off"}, {"acceleration": "none"}),
+        (
+            {"type": "SOAP_SF", "schedule_free": True, "beta": 0.8, "mars_gamma": 0.1},
+            {"name": "soap_sf", "beta1": 0.8, "sf_warmup_steps": 1600, "mars_gamma": 0},
+        ),
+        (
+            {"type": "soap_sf", "beta": 0.8, "betas": [0.7, 0.99], "mars": True},
+            {"beta1": 0.7, "mars_gamma": 0.0025},
+        ),
     ],
 )
 def test_translation(table, expected):
@@ -27,7 +35,10 @@ def test_translation(table, expected):
 @pytest.mark.parametrize(
     ("table", "scheduler", "message"),
     [
-        ({"type": "SOAP_SF"}, None, "'train.optim_d.type' is soap_sf, which is not supported"),
+        ({"type": "SOAP_SF", "caution": True}, None, "'train.optim_d.caution' is true"),
+        ({"type": "SOAP_SF", "betas": 0.9}, None, "'train.optim_d.betas' cannot be 0.9"),
+        ({"type": "SOAP_SF", "beta": 1.5}, None, "'train.optim_d.beta' cannot be 1.5"),
+        ({"type": "SOAP_SF", "max_precond_dim": 0}, None, "'train.optim_d.max_precond_dim' cannot"),
         ({"type": "adamv"}, None, "'train.optim_d.type' cannot be 'adamv'. Did you mean"),
         ({"maximize": True}, None, "'train.optim_d.maximize' is not supported by AdamW"),
         ({"lr": None}, None, "'train.optim_d.lr' lacks a value"),

@@ -52,7 +52,7 @@ def settings(text, **overrides):
     return create_task(jaxtrain.load_config("options.toml", changes).to_dict()).settings
 
 
-def test_both_networks_are_clipped_until_sam_starts():
+def test_both_networks_are_clipped_until_sam_starts(capsys):
     adversary = """
 [network_d]
 type = "unet"
@@ -69,6 +69,7 @@ type = "gan_loss"
     )
     assert [(g.clip_norm, g.clip_end) for g in program.groups] == [(1, 19), (1, 19)]
     assert program.groups[0].perturb_start == 19
+    assert "'train.gan_opt' moves the generator" in capsys.readouterr().err
 
 
 def test_batches_are_for_each_device_and_counts_of_batches_become_updates():
@@ -89,10 +90,8 @@ def test_batches_are_for_each_device_and_counts_of_batches_become_updates():
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ("Adan_SF", "soap_sf", "soap_sf, which is not supported"),
         ('"compact"', '"omnisr"', "lacks neosr's generator 'omnisr'"),
         ("[logger]", '[val.metrics.q]\ntype = "calculate_topiq"\n[logger]', "calculate_topiq"),
-        ("[logger]", '[train.fdl_opt]\ntype = "fdl_loss"\nmodel = "effnet"\n[logger]', "effnet"),
         ("[logger]", '[network_d]\ntype = "unet"\n[logger]', "'train.gan_opt', or none"),
         ("batch_size = 2", "batch_size = 2\nmean = [0.5]", "'datasets.train.mean' would move"),
         ("[logger]", f'{PSNR}better = "lower"\n[logger]', "a higher psnr is the better one"),
@@ -117,6 +116,29 @@ def test_no_accumulation_may_be_written_as_zero():
 @pytest.mark.parametrize(("gpus", "batch"), [("0", 4), ("2", 8), ("auto", 16)])
 def test_the_batch_follows_the_files_count_of_gpus(gpus, batch):
     assert settings(TRAINING, num_gpu=gpus, datasets__train__accumulate="2").batch_size == batch
+
+
+def test_losses_take_the_files_scale_and_one_devices_batch():
+    perceptual = '[train.perceptual_opt]\ntype = "vgg_perceptual_loss"\npatchloss = true\n'
+    s = settings(f'{TRAINING}{perceptual}[train.ff_opt]\ntype = "ff_loss"')
+    assert (s.loss.perceptual.patch_scale, s.loss.ff.group_size, s.batch_size) == (2, 2, 8)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "note"),
+    [
+        ({"datasets__train__accumulate": "4"}, "4 batches, where neosr's takes 2"),
+        ({"train__sam": "fsam"}, "F-SAM ignores it"),
+        ({"use_amp": "true"}, "never move"),
+    ],
+)
+def test_values_that_a_fault_of_neosrs_may_have_tuned_are_named(overrides, note, capsys):
+    scheduler = '[train.scheduler]\ntype = "multisteplr"\nmilestones = [9]'
+    text = TRAINING.replace("Adan_SF", "soap_sf") + scheduler
+    settings(text, datasets__train__accumulate="3")
+    assert note not in capsys.readouterr().err
+    settings(text, **overrides)
+    assert note in capsys.readouterr().err
 
 
 def test_machine_keys_change_nothing(capsys):
