@@ -227,7 +227,7 @@ def _by_size(function: Callable[..., Any], *matrices: Arrays) -> dict[str, Any]:
     sizes = defaultdict(list)
     for key, matrix in matrices[0].items():
         sizes[len(matrix)].append(key)
-    results = {}
+    results: dict[str, Any] = {}
     for keys in sizes.values():
         stacks = [jnp.stack([own[key] for key in keys]) for own in matrices]
         # Not `vmap`: on CPUs a batched decomposition waits for its own thread pool, and can hang.

@@ -99,7 +99,7 @@ def _assign(
 
     Whenever neosr resumes, it keeps the old entries and appends a new set. The last set counts.
     """
-    shapes = [[np.shape(entry.get("z")) for entry in saved.entries] for saved in found]
+    shapes = [[_shape(entry.get("z")) for entry in saved.entries] for saved in found]
     for sets in range(1, len(found) + 1):
         size = len(found) // sets
         if shapes == shapes[:size] * sets and (places := _place(found[-size:], divisions, weights)):
@@ -143,9 +143,11 @@ def _fits(saved: _Saved, position: int, division: Division) -> bool:
 
 
 def _holds(entry: Mapping[str, Any], piece: Piece) -> bool:
-    def shape(value: Any) -> Any:
-        return [*map(shape, value)] if isinstance(value, list) else getattr(value, "shape", None)
-
     squares = [(n, n) if axis in piece.matrices else [] for axis, n in enumerate(piece.shape)]
     wanted = {"z": piece.shape, "exp_avg_sq": piece.shape, "GG": squares, "Q": squares}
-    return {slot: shape(entry.get(slot)) for slot in wanted} == wanted
+    return {slot: _shape(entry.get(slot)) for slot in wanted} == wanted
+
+
+def _shape(value: Any) -> Any:
+    """Of an array, or of each in a list. Anything else has none."""
+    return [*map(_shape, value)] if isinstance(value, list) else getattr(value, "shape", None)

@@ -3,6 +3,7 @@
 import itertools
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
@@ -55,7 +56,7 @@ def _loss(case: Case, prediction: np.ndarray, target: np.ndarray | None) -> list
     ]
 
 
-def _perceptual(case: Case, prediction: np.ndarray, target: np.ndarray) -> list[Check]:
+def _perceptual(case: Case, prediction: np.ndarray, target: Any) -> list[Check]:
     """The drawn VGG19 is read from a file, as a user's is."""
     state, layers = case.tensors("state_dict"), vgg.layer_names(vgg.VGG19)
     tensors = {

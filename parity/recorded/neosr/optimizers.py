@@ -43,7 +43,7 @@ def run(case: Case) -> list[Check]:
 
     steps = len(case.expected["losses"])
     # Most cases repeat one batch.
-    batches = {name: np.broadcast_to(a, (steps, *a.shape[-2:])) for name, a in data.items()}
+    batches = {name: jnp.broadcast_to(a, (steps, *a.shape[-2:])) for name, a in data.items()}
     train = jax.jit(lambda params: jax.lax.scan(step, (params, rule.init(params)), batches))
     (_, state), outputs = jax.device_get(train(start))
 

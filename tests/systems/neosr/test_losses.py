@@ -120,7 +120,7 @@ def test_msswd_has_neosrs_levels_unless_a_stored_run_had_all():
 @pytest.mark.parametrize("keys", [{}, {"ave_spectrum": False, "batch_matrix": True}])
 def test_ff_in_groups_is_the_mean_of_what_each_device_has_in_neosr(keys):
     def ff(output, target, **group):
-        return jax.jit(partial(values, settings_of(ff=keys | group)))(output, target)["ff"]
+        return jax.jit(partial(values, settings_of(ff=keys | group)))(output, target)["ff"].item()
 
     output, target = reference.image_pair(4, 8, 8)
     expected = (ff(output[:2], target[:2]) + ff(output[2:], target[2:])) / 2
