@@ -18,6 +18,7 @@ from jaxtrain.optim.schedule_free import (
 )
 from jaxtrain.optim.schedules import SCHEDULES
 from jaxtrain.optim.sgd import SGD, SGDOptions
+from jaxtrain.optim.soap import ScheduleFreeSoap, SoapOptions
 from jaxtrain.optim.win import AdamWWin, WinOptions
 from jaxtrain.plugins import is_plugin
 
@@ -31,6 +32,7 @@ RULES: dict[str, type[Rule]] = {
     "adan_sf": ScheduleFreeAdan,
     "adamw_sf": ScheduleFreeAdamW,
     "adamw_win": AdamWWin,
+    "soap_sf": ScheduleFreeSoap,
 }
 _PLUGIN = "module:attribute"
 
@@ -38,6 +40,7 @@ _PLUGIN = "module:attribute"
 class OptimizerSettings(
     PhaseOptions,
     LayerDecayOptions,
+    SoapOptions,
     WinOptions,
     ScheduleFreeAdanOptions,
     AdanOptions,

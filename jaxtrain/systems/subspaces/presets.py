@@ -58,7 +58,7 @@ BACKBONES = {
     "convnet": ("subspaces_convnet", None),
     "resnet18": ("subspaces_resnet18", None),
     "resnet34": ("subspaces_resnet34", None),
-    "Resnet18": ("subspaces_torchvision_resnet18", "hf://timm/resnet18.a1_in1k"),
+    "Resnet18": ("subspaces_torchvision_resnet18", "hf://timm/resnet18.tv_in1k"),
     "dinov2_vits14_reg": (
         "subspaces_dinov2_vits14_reg",
         "hf://facebook/dinov2-with-registers-small",
