@@ -1,0 +1,72 @@
+"""What converting costs: timm's ViT and ResNet as converted modules, beside our ports of them.
+
+    python scripts/measure_conversion.py [time] [traffic]
+
+`time` takes turns between the two steps on this machine. `traffic` compiles both for an H100.
+"""
+
+import statistics
+import sys
+import tempfile
+import time
+from typing import Any
+
+import jax
+import numpy as np
+
+import jaxtrain
+from jaxtrain.backends.cpu import heap
+from jaxtrain.backends.cuda import driver
+from jaxtrain.config.tasks import create_task
+from jaxtrain.console import quiet
+from jaxtrain.training.program import Program
+from jaxtrain.training.sharded_model import ShardedModel
+from jaxtrain.training.sharding import Partitioner
+from jaxtrain.training.task import RunLength
+
+PAIRS = {"cls_vit_tiny_patch16_224": "timm/vit_tiny_patch16_224", "resnet18": "timm/resnet18"}
+ROUNDS = 9
+
+
+def config(name: str, **settings: Any) -> dict[str, Any]:
+    return {"task": "classification", "model": {"name": name}, "metrics": ()} | settings
+
+
+def traffic(name: str) -> float:
+    with tempfile.TemporaryDirectory() as folder:
+        values = config(name, batch_size=128, precision="bfloat16")
+        return jaxtrain.train(values, folder, dry_run=True, target="h100")["gigabytes_moved"]
+
+
+def seconds(names: tuple[str, ...], size: int = 8) -> list[float]:
+    """The median of each model's update."""
+    rng, sides = np.random.default_rng(0), []
+    batch = {"image": rng.integers(256, size=(size, 224, 224, 3), dtype=np.uint8)}
+    for name in names:
+        model = ShardedModel(create_task(config(name, batch_size=size)), Partitioner.create("data"))
+        program = Program(model, RunLength(100, 100))
+        sides.append((program, model.partitioner.put(batch | {"label": np.arange(size)})))
+    states, times = [program.init() for program, _ in sides], np.zeros((2 + ROUNDS, len(names)))
+    for turn, index in np.ndindex(times.shape):
+        (program, placed), start = sides[index], time.perf_counter()
+        states[index] = jax.block_until_ready(program.step(states[index], placed)[0])
+        times[turn, index] = time.perf_counter() - start
+    return [statistics.median(column[2:]) for column in times.T]
+
+
+def main(wanted: list[str]) -> None:
+    driver.skip_idle_plugin()
+    for pair in PAIRS.items():
+        with quiet(), heap.keeping_freed_memory():
+            found = {"seconds": seconds(pair)} if "time" in wanted else {}
+            found |= {"GB": list(map(traffic, pair))} if "traffic" in wanted else {}
+        for unit, (port, converted) in found.items():
+            ratio = converted / port
+            print(
+                f"{pair[0]}: {port:.3f} {unit}, converted {converted:.3f} ({ratio:.2f} ×)",
+                flush=True,
+            )
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:] or ["time", "traffic"])
