@@ -106,7 +106,7 @@ def load(
 def _as_images(given: Any, bit_depth: int | None) -> Images:
     if isinstance(given, str | os.PathLike):
         return ImageFiles(list(find_images(Path(given).expanduser()).values()))
-    shape = getattr(given, "shape", ())
+    shape: Any = getattr(given, "shape", ())
     if len(shape) == 3 and shape[0] == 3 and shape[2] > 4:
         raise UsageError(
             f"An array of shape {tuple(shape)} may be one image with its channels first, or three "

@@ -12,7 +12,7 @@ from flax import nnx
 from jaxtrain.errors import UsageError
 from jaxtrain.interop.graphs.interpreter import ConversionError
 from jaxtrain.interop.graphs.module import to_torch
-from jaxtrain.interop.graphs.proof import Recording, default_dtype, disturbed
+from jaxtrain.interop.graphs.proof import Recording, disturbed, in_float64
 from jaxtrain.interop.layout import CheckpointLayout
 from jaxtrain.interop.state_dict import load_state_dict
 from jaxtrain.models import spandrel_models
@@ -105,10 +105,10 @@ def _check_float32(pair: Pair) -> Check:
     with torch.no_grad():
         expected = to_numpy(pair.reference(*pair.torch_inputs))
         wide, inputs = pair.torch_copy(torch.float64)
-        with default_dtype(torch.float64):
+        with in_float64():
             exact = to_numpy(wide(*inputs))
     skeleton = Skeleton(pair.model)
-    forward = jit(lambda arrays, x: skeleton.bind(*arrays, jax.random.key(0))(x))
-    ours = np.asarray(forward(split_arrays(pair.model), *pair.inputs))
+    forward = jit(lambda params, buffers, x: skeleton.bind(params, buffers, jax.random.key(0))(x))
+    ours = np.asarray(forward(*split_arrays(pair.model), *pair.inputs))
     error = relative_error(np.moveaxis(ours, -1, 1) if ours.ndim == 4 else ours, expected)
     return Check("outputs", error, above_noise(OUTPUT_BOUND, relative_error(expected, exact)))

@@ -20,7 +20,7 @@ class ModelSettings(Options):
     """One of `jaxtrain.list_models()`, `timm/NAME`, `spandrel/ARCHITECTURE` or `module:attribute`.
     Other keys are the model's options."""
 
-    _architecture: Architecture
+    _architecture: Architecture = pydantic.PrivateAttr()
 
     @pydantic.model_validator(mode="before")
     @classmethod

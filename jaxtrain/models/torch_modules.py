@@ -137,7 +137,12 @@ def from_factory(name: str, factory: Any, preset: Mapping[str, Any] | None = Non
     ours = [key for key in OF_THE_INPUT if key not in defaults]
 
     def call(**options: Any) -> Any:
-        return create(**{key: value for key, value in options.items() if key not in ours})
+        """A config holds sequences as tuples or as lists, and some constructors mind which."""
+        kinds = {key: type(v) for key, v in defaults.items() if type(v) in (list, tuple)}
+        alike = {
+            k: kinds[k](v) for k, v in options.items() if k in kinds and type(v) in (list, tuple)
+        }
+        return create(**{key: value for key, value in (options | alike).items() if key not in ours})
 
     schema = _schema(dict.fromkeys(ours) | defaults, is_open)
     return Builder(name, call, preset or {}).architecture(schema)

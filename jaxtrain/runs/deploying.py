@@ -23,7 +23,7 @@ OPSETS = range(13, 22)
 _BOUNDS = {"float32": 1e-4, "float16": 1e-2}  # of the relative error
 _MOST_BYTES = 2**31  # of one protocol buffer
 
-Shape = tuple[int, int, int, int]
+Shape = tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -113,9 +113,8 @@ class _Exporter:
     def _function(self, weights: Any) -> Callable[[jax.Array], Arrays]:
         def function(images: jax.Array) -> Arrays:
             task: Any = self.run.task
-            module = self.run.model.skeleton.bind(
-                *jax.tree.map(jnp.asarray, weights), jax.random.key(0)
-            )
+            params, buffers = jax.tree.map(jnp.asarray, weights)
+            module = self.run.model.skeleton.bind(params, buffers, jax.random.key(0))
             module.eval()
             outputs = task.deployed(module, jnp.moveaxis(images, 1, -1))
             return {n: jnp.moveaxis(a, -1, 1) if a.ndim == 4 else a for n, a in outputs.items()}
@@ -128,7 +127,7 @@ class _Exporter:
         options = onnxruntime.SessionOptions()
         options.log_severity_level = 4  # a failure is raised too
         ours = jax.jit(lambda weights, images: self._function(weights)(images))
-        rng, errors = np.random.default_rng(0), []
+        rng, errors = np.random.default_rng(0), list[float]()
         for shape in shapes:
             images = rng.random(shape, np.float32)
             expected = jax.device_get(ours(self.weights, images))

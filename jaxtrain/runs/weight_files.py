@@ -45,7 +45,7 @@ class WeightFile(Checkpoint):
     internals: Mapping[str, np.ndarray] = field(default_factory=dict)
 
     @property
-    def record(self) -> Record:  # type: ignore[override]
+    def record(self) -> Record:
         return self.header
 
     @property

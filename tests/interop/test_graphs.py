@@ -126,6 +126,9 @@ MODULES = {
     "randomness": lambda: calling(nn.Dropout(0.3), nn.Dropout2d(0.5), nn.Dropout(0.0)),
     "no_grad": lambda: Net(without_gradient),
     "tied": tied,
+    "float32 by name": lambda: Net(
+        lambda net, x: net.stem(x[:, :3].float()) @ net.table, table=torch.eye(10)
+    ),
     "a fixed batch": lambda: Net(
         lambda net, x: net.drop(x * net.norm(x.mean((2, 3), True))).view(int(x.shape[0]), -1),
         drop=nn.Dropout(),

@@ -52,7 +52,7 @@ def test_a_stored_run_opens_whole(name, capsys):
     assert tiny.command("export", run, "--output=weights.safetensors") == 0
 
 
-@pytest.mark.parametrize("name", ["format_1/topomoe", "format_2/dnw"])
+@pytest.mark.parametrize("name", ["format_1/topomoe", "format_2/dnw", "format_2/converted"])
 def test_a_stored_run_resumes_with_the_losses_that_it_had(name):
     whole = HERE / name
     run = Path(shutil.copytree(whole, "run"))
@@ -76,6 +76,15 @@ def test_a_stored_run_trains_on(name):
     assert f"Resuming after step {step}" in (run / "train.log").read_text()
     assert tiny.losses(run)[:-2] == before
     assert tiny.losses(run)[-2:] == pytest.approx([before[-1]] * 2, rel=0.5)
+
+
+def test_a_stored_export_predicts_what_its_run_does():
+    images = np.arange(2 * 8 * 8, dtype=np.uint8).reshape(2, 8, 8)
+    ours, theirs = (
+        jaxtrain.load(HERE / name).predict(images)
+        for name in ("exports/format_2.safetensors", "format_2/converted")
+    )
+    np.testing.assert_allclose(ours, theirs, atol=1e-6)
 
 
 def test_the_config_that_began_a_run_finds_it_and_keeps_its_defaults():

@@ -52,8 +52,10 @@ def open_given(name: str, settings: SourceSettings) -> Source:
 
 
 def _source(origin: str, splits: Any, settings: SourceSettings) -> Source:
-    depth = settings.bit_depth
-    return {name: partial(_read, f"{origin}/{name}", *pair, depth) for name, pair in splits.items()}
+    return {
+        name: partial(_read, f"{origin}/{name}", images, labels, settings.bit_depth)
+        for name, (images, labels) in splits.items()
+    }
 
 
 def _are_splits(splits: Any) -> bool:

@@ -14,6 +14,7 @@ from typing import Any
 import jax
 import numpy as np
 import torch
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from jaxtrain.backends import compiler
@@ -113,7 +114,7 @@ def _jit(function: Any) -> Any:
 
 
 def _has_cpu() -> bool:
-    return "cpu" in (jax.config.jax_platforms or "cpu")
+    return "cpu" in (jax.config.values["jax_platforms"] or "cpu")
 
 
 def disturbed(module: torch.nn.Module, rng: np.random.Generator) -> torch.nn.Module:
@@ -126,14 +127,27 @@ def disturbed(module: torch.nn.Module, rng: np.random.Generator) -> torch.nn.Mod
 
 
 @contextmanager
-def default_dtype(dtype: torch.dtype) -> Iterator[None]:
-    """For the tensors that a forward pass creates."""
+def in_float64() -> Iterator[None]:
+    """Also where a forward pass creates tensors, or asks for float32."""
     before = torch.get_default_dtype()
-    torch.set_default_dtype(dtype)
+    torch.set_default_dtype(torch.float64)
     try:
-        yield
+        with _Widening():
+            yield
     finally:
         torch.set_default_dtype(before)
+
+
+class _Widening(TorchFunctionMode):
+    def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        def widen(value: Any) -> Any:
+            is_single = isinstance(value, torch.Tensor) and value.dtype == torch.float32
+            return (
+                value.double() if is_single else torch.float64 if value is torch.float32 else value
+            )
+
+        function = torch.Tensor.double if function is torch.Tensor.float else function
+        return function(*map(widen, args), **{k: widen(v) for k, v in (kwargs or {}).items()})
 
 
 def _forward(module: torch.nn.Module, x: np.ndarray) -> tuple[torch.Tensor, list[np.ndarray]]:
@@ -144,7 +158,7 @@ def _forward(module: torch.nn.Module, x: np.ndarray) -> tuple[torch.Tensor, list
     try:
         with (
             seeds,
-            default_dtype(torch.float64),
+            in_float64(),
             torch.set_grad_enabled(module.training),
             Recording() as recording,
         ):
@@ -192,7 +206,7 @@ def _compare(
     hint: str = "It may keep state outside its buffers, or depend on the batch size.",
 ) -> float:
     """Some gradients are zero but for rounding, so each is measured against the typical one too."""
-    norms = {name: np.linalg.norm(np.float64(array).ravel()) for name, array in theirs.items()}
+    norms = {name: float(np.linalg.norm(np.float64(a).ravel())) for name, a in theirs.items()}
     sizes = list(norms.values()) or [0]
     floor = 1e-4 * np.median(sizes) + 1e-9 * max(sizes) + 1e-30
     worst = 0.0

@@ -59,6 +59,7 @@ def batch_norm(
     training: bool,
     share: float,
     eps: float,
+    *,
     examples: tuple[Any, ...] = (),
 ) -> tuple[Any, ...]:
     """The output, two results that no forward pass reads, and the new running statistics."""

@@ -19,7 +19,13 @@ _MEAN = {"rgb_mean": (0.5, 0.5, 0.5)}
 _TRUNK = {"in_chans": 3, "upscale": 4, "img_range": 1.0, "resi_connection": "1conv"}
 _TRUNK |= {"mlp_ratio": 2.0, "qkv_bias": True, **_MEAN}
 _DROPPING = {"qk_scale": None, "drop_rate": 0.0, "attn_drop_rate": 0.0, "drop_path_rate": 0.1}
-_SWIN = {"img_size": 64, "patch_size": 1, "window_size": 16, "ape": False, "patch_norm": True}
+_SWIN: dict[str, Any] = {
+    "img_size": 64,
+    "patch_size": 1,
+    "window_size": 16,
+    "ape": False,
+    "patch_norm": True,
+}
 _SWIN |= {"upsampler": "pixelshuffle", **_TRUNK}
 
 
