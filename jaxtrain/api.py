@@ -75,10 +75,11 @@ def train(
     use = {"overwrite": overwrite, "allow_changes": allow_changes}
     values, given = config.to_dict() if isinstance(config, ConfigDict) else dict(config), {}
     if model is not None:
-        name, architecture = torch_modules.from_module(model)
-        given = {name: architecture}
-        own = values.get("model", {}).items()
-        values["model"] = {"name": name} | {k: v for k, v in own if k in torch_modules.OF_THE_INPUT}
+        name, architecture, weights = torch_modules.from_module(model)
+        job.require_same("modules", {"the hash of the weights (seed PyTorch)": weights})
+        values, given = _with_module(values, name, model), {name: architecture}
+        if workdir is None:  # other first weights are another run
+            values["name"] = f"{values.get('name') or type(model).__name__}-{weights}"
     with models_to_train(None if overwrite else workdir, given), ExitStack() as stack:
         if data is not None:
             _check_takes_arrays(values)
@@ -120,6 +121,21 @@ def train_in_job(
                 use["overwrite"] = False
             experiment = Experiment(task, workdir, callbacks, **use)
             return experiment.dry_run(gpus, file) if dry_run else experiment.train(watch)
+
+
+def _with_module(values: Mapping[str, Any], name: str, module: Any) -> dict[str, Any]:
+    if source := values.get("init_from"):
+        raise UsageError(
+            f"`model` brings its own weights, which those of '{source}' would replace. Load the "
+            "config with 'init_from' set to None, or leave `model` out."
+        )
+    own, data = values.get("model", {}).items(), dict(values.get("data", {}))
+    model = {"name": name} | {key: v for key, v in own if key in torch_modules.OF_THE_INPUT}
+    published = getattr(module, "pretrained_cfg", None) or {}  # timm's
+    is_open = "mean" in data and not any(map(data.get, ("mean", "std", "norm")))
+    if is_open and "mean" in published and model.get("in_chans") in (None, len(published["mean"])):
+        data |= {"mean": published["mean"], "std": published["std"]}
+    return {**values, "model": model, "data": data}
 
 
 def _check_takes_arrays(values: Mapping[str, Any]) -> None:

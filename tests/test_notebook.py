@@ -172,3 +172,9 @@ def test_published_weights_come_by_name():
         np.testing.assert_array_equal(tuned["conv1.weight"], expected["conv1.weight"])
     with pytest.raises(jaxtrain.UsageError, match="no published weights"):
         jaxtrain.create_model("topomoe", pretrained=True)
+
+
+def test_a_hub_model_cannot_name_code(monkeypatch):
+    monkeypatch.setattr("jaxtrain.models.hub._read_json", lambda *_: {"architecture": "this:s"})
+    with pytest.raises(jaxtrain.UsageError, match="timm has no architecture 'this:s'"):
+        jaxtrain.load("hf://someone/else")

@@ -104,6 +104,8 @@ def _evaluate_run(
     examples, positions = stored.to_score(split)
     request = {"data": arguments.data and str(Path(arguments.data).expanduser().resolve())}
     request |= {"split": split, "overrides": arguments.overrides}
+    if not stored.checkpoint.path.is_dir():  # the reports of all files share one place
+        request["weights"] = str(stored.checkpoint.path.resolve())
     folder = output or _folder_for(request, _default_folder(stored, split, arguments.ema))
     with stored.loaded("Evaluating", ema=arguments.ema, output=folder) as model:
         if isinstance(task, Reports):

@@ -21,6 +21,7 @@ from jaxtrain.settings import FinetuneSettings
 from jaxtrain.systems import provided
 
 _HEADS = ("head.", "fc.", "classifier.", "linear.")
+_FURTHER_HEAD = re.compile("head|classif|aux")
 _POSITION_TABLES = ("pos_embed", "grid_embed")
 
 
@@ -43,6 +44,8 @@ def fit(
 
     if mismatch := Mismatch.between(fitting.wanted, fitting.tensors):
         causes = " ".join(_causes(mismatch, mapping, tensors))
+        if origin.startswith("hf://"):
+            causes += " To fine-tune another model, name it in 'init_from', not in 'model.name'."
         raise UsageError(f"The tensors of '{origin}' do not fit the model:\n{mismatch}\n{causes}")
     own = [tensor for tensor in fitting.wanted if tensor.alias_of is None]
     arrays = {t.path: t.from_torch(_widen(fitting.tensors[t.name])) for t in own}
@@ -97,7 +100,13 @@ class _Fitting:
         head = _find_head(self.wanted)
         names = {tensor.name for tensor in self.wanted}
         self._drop([name for name in self.tensors if name.startswith(_HEADS) and name not in names])
-        self._renew(head, "for a new head")
+        further = [  # such as that for distillation
+            tensor
+            for tensor, shape in self._mismatch().misshapen.items()
+            if head and tensor not in head and _FURTHER_HEAD.search(tensor.name.lower())
+            if tensor.shape == (head[0].shape[0], *shape[1:])
+        ]
+        self._renew([*head, *further], "for a new head")
 
     def resample_positions(self) -> None:
         misshapen = self._mismatch().misshapen

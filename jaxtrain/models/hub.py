@@ -79,6 +79,8 @@ def download_weights(name: str) -> Path:
 
 
 def _from_timm(repository: str, config: dict[str, Any]) -> Pretrained:
+    if not re.fullmatch(r"\w+", str(config["architecture"])):  # which could name code to import
+        raise NotImplementedError(f"timm has no architecture {config['architecture']!r}")
     # Our plain `vit_*_patch16_*` have no class token.
     name = re.sub(r"^(?=vit_\w+_patch16_)", "cls_", config["architecture"])
     published = config["pretrained_cfg"]

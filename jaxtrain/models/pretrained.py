@@ -5,6 +5,7 @@ from typing import Any
 import jax.numpy as jnp
 from flax import nnx
 
+from jaxtrain.console import log
 from jaxtrain.errors import UsageError
 from jaxtrain.interop.fitting import fit
 from jaxtrain.interop.mapping import tensor_map, variables_by_path
@@ -42,13 +43,16 @@ def _with_weights(
 ) -> nnx.Module:
     own = dict(published.model)
     theirs = own.pop("name")
-    new_head = options.get("num_classes", own["num_classes"]) != own["num_classes"]
+    outputs = options.get("num_classes", own["num_classes"])
     model = registry.create_model(name or theirs, rngs=rngs, **own | options)
-    changes = FinetuneSettings(new_head=new_head, resample_positions=True, adapt_channels=True)
-    arrays, variables = (
-        fit(tensor_map(model), published.tensors, changes, source)[0],
-        variables_by_path(model),
-    )
+    mapping, variables, tensors = tensor_map(model), variables_by_path(model), published.tensors
+    if not outputs:  # it has no head to renew, and its last layer is a pretrained one
+        tensors = {t.name: tensors[t.name] for t in mapping if t.name in tensors}
+    new_head = outputs not in (0, own["num_classes"])
+    allowed = FinetuneSettings(new_head=new_head, resample_positions=True, adapt_channels=True)
+    arrays, changes = fit(mapping, tensors, allowed, source)
+    for change in changes:
+        log.info(change)
     for path, array in arrays.items():
         variables[path].set_value(jnp.asarray(array, variables[path].dtype))
     return model

@@ -56,7 +56,8 @@ def look_up(name: str) -> Architecture:
             return models[name]
     for refuse in provided("refuse_model"):
         refuse(name)
-    raise UsageError(f"Unknown model '{name}'. {suggest(name, list_models())}")
+    hint = f"For a model of timm's, write 'timm/{name}'."
+    raise UsageError(f"Unknown model '{name}'. {suggest(name, list_models())} {hint}")
 
 
 def create_model(name: str, *, rngs: nnx.Rngs | None = None, **options: Any) -> nnx.Module:
@@ -94,7 +95,16 @@ def _from_signature(name: str) -> Architecture:
     }
 
     def build(options: Options, rngs: nnx.Rngs) -> nnx.Module:
-        if not isinstance(model := factory(**dict(options), rngs=rngs), nnx.Module):
+        try:
+            model = factory(**dict(options), rngs=rngs)
+        except TypeError as error:
+            if "'rngs'" not in str(error):
+                raise
+            raise UsageError(
+                f"'{name}' takes any keywords, so it was taken for a Flax model ({error}). If it "
+                "builds a torch.nn.Module, list its arguments in place of **kwargs."
+            ) from error
+        if not isinstance(model, nnx.Module):
             raise UsageError(
                 f"The model '{name}' gave a {type(model).__name__}. It must give an nnx.Module."
             )

@@ -1,14 +1,14 @@
 """Architectures whose models PyTorch builds, and which train as converted graphs."""
 
-import hashlib
 import importlib
 import inspect
 import json
 import re
 import sys
-from collections.abc import Callable, Mapping, Sequence
+import zlib
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import partial, reduce
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -87,7 +87,9 @@ class Builder:
         key = _as_json(chosen)
         if known := next((c for c in self.conversions if c.origin.options == key), None):
             return known
-        defaults = {name: own.default for name, own in type(options).model_fields.items()}
+        # Only numbers are read again. A text may be a path, which an export should not pass on.
+        fields = type(options).model_fields.items()
+        defaults = {n: own.default if isinstance(own.default, int) else None for n, own in fields}
         origin = Origin(self.name, key, _as_json(defaults), _as_json(self.preset))
         try:
             self.conversions.append(Conversion(partial(self.source, chosen), origin))
@@ -110,22 +112,28 @@ def require(package: str, name: str) -> Any:
 
 def gives_torch(factory: Any) -> bool:
     """Whether a user's object is a torch module, or builds one. Flax's take `rngs`."""
-    if not ((torch := sys.modules.get("torch")) and callable(factory)):
-        return False
-    if isinstance(factory, torch.nn.Module | type):
-        return issubclass(factory if isinstance(factory, type) else type(factory), torch.nn.Module)
+    torch, inner = (
+        sys.modules.get("torch"),
+        factory.func if isinstance(factory, partial) else factory,
+    )
+    if torch and isinstance(inner, torch.nn.Module):
+        return True
+    if isinstance(inner, type) or not callable(inner):
+        return bool(torch and isinstance(inner, type) and issubclass(inner, torch.nn.Module))
     parameters = inspect.signature(factory).parameters
-    if not any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
+    if "rngs" in parameters or not any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
         return "rngs" not in parameters
-    # It would accept `rngs`, so the libraries that its file uses decide.
-    used = getattr(inspect.unwrap(factory), "__globals__", {}).values()
-    homes = {getattr(inspect.getmodule(value), "__name__", "").partition(".")[0] for value in used}
-    return "rngs" not in parameters and "flax" not in homes and bool(homes & {"torch", "timm"})
+    # It would accept `rngs`, so what its file has imported decides.
+    used = getattr(inspect.unwrap(inner), "__globals__", {}).values()
+    classes = (base for value in used if isinstance(value, type) for base in value.__mro__)
+    homes = {getattr(inspect.getmodule(value), "__name__", "") for value in (*used, *classes)}
+    libraries = {home.partition(".")[0] for home in homes}
+    return "flax" not in libraries and bool(libraries & {"torch", "timm"})
 
 
 def from_factory(name: str, factory: Any, preset: Mapping[str, Any] | None = None) -> Architecture:
     """Its options are the arguments of a class or a function. A ready module has none."""
-    is_ready = isinstance(factory, sys.modules["torch"].nn.Module)
+    is_ready = hasattr(factory, "state_dict") and not isinstance(factory, type)
     create = (lambda: factory) if is_ready else factory
     parameters = inspect.signature(create).parameters.values()
     defaults = {
@@ -142,14 +150,21 @@ def from_factory(name: str, factory: Any, preset: Mapping[str, Any] | None = Non
         alike = {
             k: kinds[k](v) for k, v in options.items() if k in kinds and type(v) in (list, tuple)
         }
-        return create(**{key: value for key, value in (options | alike).items() if key not in ours})
+        given = {key: value for key, value in (options | alike).items() if key not in ours}
+        try:
+            return create(**given)
+        except TypeError as error:
+            if "num_classes" in defaults or "num_classes" not in str(error):
+                raise
+            return create(**{key: v for key, v in given.items() if key != "num_classes"})
 
-    schema = _schema(dict.fromkeys(ours) | defaults, is_open)
+    hidden = ["num_classes"] * is_open  # as in torchvision's functions
+    schema = _schema(dict.fromkeys([*ours, *hidden]) | defaults, is_open)
     return Builder(name, call, preset or {}).architecture(schema)
 
 
-def from_module(module: Any) -> tuple[str, Architecture]:
-    """A name that tells modules with other layers apart, and the architecture."""
+def from_module(module: Any) -> tuple[str, Architecture, str]:
+    """A name that follows from its layers, its architecture, and a hash of its weights."""
     module = to_torch(module) if isinstance(module, TorchModule) else module
     torch = sys.modules.get("torch")
     if not (torch and isinstance(module, torch.nn.Module)):
@@ -157,9 +172,12 @@ def from_module(module: Any) -> tuple[str, Architecture]:
             f"`model` is a {type(module).__name__}, and must be a torch.nn.Module. Name any other "
             "model in the config, as 'model.name'."
         )
-    layers = re.sub(r"0x\w+", "", repr(module)), [tuple(p.shape) for p in module.parameters()]
-    name = f"{GIVEN}{type(module).__name__}-{hashlib.sha256(str(layers).encode()).hexdigest()[:8]}"
-    return name, from_factory(name, module)
+    from jaxtrain.interop.graphs.source import Source
+
+    tensors = Source(module).state_dict().values()
+    layers = re.sub(r"0x\w+", "", repr(module)), [tensor.shape for tensor in tensors]
+    name = f"{GIVEN}{type(module).__name__}-{_hash([str(layers).encode()])}"
+    return name, from_factory(name, module), _hash(tensor.tobytes() for tensor in tensors)
 
 
 def from_stored(conversions: Sequence[Conversion], factory: Callable[..., Any]) -> Architecture:
@@ -173,6 +191,10 @@ def _schema(defaults: Mapping[str, Any], is_open: bool) -> type[Options]:
     fields: dict[str, Any] = {key: (Any, value) for key, value in defaults.items()}
     base = OpenOptions if is_open else Options
     return pydantic.create_model("ModuleOptions", __base__=base, **fields)
+
+
+def _hash(parts: Iterable[bytes]) -> str:
+    return f"{reduce(lambda crc, part: zlib.crc32(part, crc), parts, 0):08x}"
 
 
 def _as_json(values: Mapping[str, Any]) -> dict[str, Any]:

@@ -20,7 +20,7 @@ from jaxtrain.runs.checkpoint import Checkpoint
 from jaxtrain.runs.folder import find_checkpoint
 from jaxtrain.runs.stored_models import stored_models
 from jaxtrain.runs.weight_files import WeightFile, is_weight_file, open_weight_file
-from jaxtrain.schema import defaults_of, merge
+from jaxtrain.schema import defaults_of, flatten, merge
 from jaxtrain.training import runtime
 from jaxtrain.training.evaluation import Evaluator
 from jaxtrain.training.program import Program
@@ -122,7 +122,9 @@ def open_run(
     config = checkpoint.record.config
     check_trust = partial(trust.check, config, path, trust_code=trust_code)
     stored = stored_models(checkpoint, check_trust)
-    check_trust(unused=[key for key in _NETWORKS if config.get(key, {}).get("name") in stored])
+    check_trust(
+        unused=[k for k in _NETWORKS if stored and flatten(config).get(f"{k}.name") in stored]
+    )
     if isinstance(checkpoint, WeightFile):  # it has no data, and no output may replace it
         config = migration.with_values(config, {"data.source": str(checkpoint.path.resolve())})
         checkpoint = replace(checkpoint, header=replace(checkpoint.record, config=config))
@@ -135,7 +137,9 @@ def _task_of(checkpoint: Checkpoint, overrides: Mapping[str, Any]) -> Task:
     record = checkpoint.record
     schema = find_task(record.config["task"]).Settings
     if isinstance(checkpoint, WeightFile):
-        config = merge(defaults_of(schema) | {"model": {}}, record.config)
+        config = merge(
+            {k: v for k, v in defaults_of(schema).items() if k != "model"}, record.config
+        )
     else:
         config = migration.upgrade(record.config, schema)
     config = apply_overrides(config, overrides)

@@ -185,3 +185,23 @@ class Reversed(torch.autograd.Function):
 def test_what_would_differ_is_refused(function, message):
     with pytest.raises(jaxtrain.UsageError, match=message):
         convert(Net(function, pool=nn.AvgPool3d(2)))
+
+
+class Ramped(nn.Module):
+    calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        return x * self.calls
+
+
+class ReversedFirst(nn.Linear):
+    def forward(self, x):
+        return super().forward(Reversed.apply(x))
+
+
+def test_a_counter_and_a_wrong_gradient_of_the_input_are_refused():
+    with pytest.raises(jaxtrain.UsageError, match="each pass changes 'calls'"):
+        convert(nn.Sequential(nn.Linear(10, 2), Ramped()))
+    with pytest.raises(jaxtrain.UsageError, match="gradient of 'its input' differs"):
+        convert(ReversedFirst(10, 2))

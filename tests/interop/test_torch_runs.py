@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import jax
@@ -21,8 +22,12 @@ from torch import nn
 
 import jaxtrain
 from jaxtrain.config.tasks import create_task
+from jaxtrain.interop.fitting import fit
+from jaxtrain.interop.mapping import tensor_map
+from jaxtrain.models.settings import ModelSettings
 from jaxtrain.runs.opening import open_run
 from jaxtrain.runs.stored_models import models_to_train
+from jaxtrain.settings import FinetuneSettings
 from jaxtrain.training.plan import Plan
 from parity.__main__ import main as parity
 from tests import tiny
@@ -202,6 +207,8 @@ def test_a_ready_module_trains_from_its_own_weights_and_is_left_alone():
     assert jaxtrain.train(jaxtrain.load_config("run/config.json"), "run")["finished"]
     with pytest.raises(jaxtrain.UsageError, match="other settings"):
         jaxtrain.train(config, "run", model=Small(10, width=2))
+    with pytest.raises(jaxtrain.UsageError, match="brings its own weights"):
+        jaxtrain.train(tiny.config(init_from="run"), "other", model=module)
     with pytest.raises(jaxtrain.UsageError, match="2 outputs, but the data have 10"):
         jaxtrain.train(config, "few", model=Small(2))
 
@@ -274,6 +281,47 @@ def test_a_vit_reaches_the_fused_kernels_with_the_plain_losses():
             found[kernels] = jax.tree.map(float, program.step(program.init(), placed)[1].metrics)
     assert program.kernels.called == ["attention", "norm"]
     assert found["interpreted"] == pytest.approx(found["plain"], rel=1e-4)
+
+
+PARTIAL = partial(timm.create_model, "test_resnet")
+
+
+@pytest.mark.parametrize("name", [f"{__name__}:PARTIAL", "torchvision.models:squeezenet1_1"])
+def test_a_function_of_any_keywords_gets_the_number_of_classes(name):
+    model = ModelSettings(name=name).create(nnx.Rngs(0), num_classes=7)
+    assert list(jaxtrain.state_dict(model).values())[-1].shape == (7,)
+
+
+def test_both_heads_of_a_distilled_model_are_renewed():
+    old, new = (
+        jaxtrain.create_model("timm/deit_tiny_distilled_patch16_224", depth=1, num_classes=count)
+        for count in (9, 4)
+    )
+    arrays, _ = fit(tensor_map(new), jaxtrain.state_dict(old), FinetuneSettings(new_head=True), "")
+    assert {name.split(".")[0] for name in jaxtrain.state_dict(new) - arrays.keys()} == {
+        "head",
+        "head_dist",
+    }
+
+
+class Doubler(nn.Sequential):
+    gain = 1
+
+    def __init__(self):
+        super().__init__(nn.Conv2d(3, 12, 1), nn.PixelShuffle(2))
+
+    def forward(self, x):
+        return self.gain * super().forward(x)
+
+
+@pytest.mark.slow
+def test_edited_code_does_not_pass_for_the_runs(monkeypatch):
+    jaxtrain.train(tiny.config(tiny.SUPERRES, model__name=f"{__name__}:Doubler"), "run")
+    image, whole = np.zeros((5, 6, 3), np.uint8), {"tile.size": 0}
+    assert jaxtrain.load("run", overrides=whole).predict(image).shape == (1, 10, 12, 3)
+    monkeypatch.setattr(Doubler, "gain", 2)
+    with pytest.raises(jaxtrain.UsageError, match="no longer computes what the run does"):
+        jaxtrain.load("run", overrides=whole).predict(image)
 
 
 def test_weights_are_drawn_under_jit_too():

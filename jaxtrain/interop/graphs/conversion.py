@@ -54,6 +54,14 @@ class Conversion:
     def _source(self) -> "Source":
         return self.create(0)
 
+    @cached_property
+    def _is_unchanged(self) -> bool:
+        """Whether the module at hand is the one that any stored graphs came from."""
+        shape = min((own for own, training in self.graphs if not training), default=None)
+        return self._source.entries == self.entries and (
+            not shape or self._source.evaluates_as(self.graphs[shape, False], shape)
+        )
+
     def _convert(self, shape: Shape, training: bool) -> Graph:
         name, mode = self.origin.name, "training" if training else "evaluation"
         try:
@@ -64,10 +72,10 @@ class Conversion:
                 f"The run can use '{name}' in {mode} on inputs of {sizes or 'no size'}. Inputs of "
                 f"{_size(shape)} need PyTorch and the module again. {error}"
             ) from None
-        if source.entries != self.entries:
+        if not self._is_unchanged:
             raise UsageError(
-                f"Inputs of {_size(shape)} need '{name}' again, but its tensors are no longer "
-                "those of the run. Restore the code that the run was made with."
+                f"Inputs of {_size(shape)} need '{name}' again, but it no longer computes what the "
+                "run does. Restore the code that the run was made with."
             )
         log.info(f"Converting '{name}' for {mode} on inputs of {_size(shape)}.")
         graph, errors = source.convert(shape, training)

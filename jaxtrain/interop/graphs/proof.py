@@ -66,15 +66,20 @@ def prove(
     """
     rng = np.random.default_rng(0)
     batch = _BATCH if training or math.prod(shape) <= _LARGE else 1
+    original = module
     module, x = disturbed(module, rng).train(training), rng.standard_normal((batch, *shape))
     # Tied entries are one tensor, under its first name.
     entries, first = module.state_dict(keep_vars=True), dict[int, str]()
     names = {name: first.setdefault(id(tensor), name) for name, tensor in entries.items()}
     before = {name: as_numpy(entries[name]) for name in first.values()}
     trained = [name for name, tensor in module.named_parameters() if training]
-    output, draws = _forward(module, x)
+    source = torch.tensor(x, requires_grad=training)
+    numbers = _numbers(module)
+    output, draws = _forward(module, source)
+    if _numbers(module) != numbers:  # which is harmless if it only notes a size
+        _refuse_counters(disturbed(original, rng).train(training), source)
     direction = rng.standard_normal(output.shape)
-    if trained and output.requires_grad:
+    if output.requires_grad:
         output.backward(torch.from_numpy(direction).to(output.dtype))
 
     def objective(params: Any, others: Any, x: Any, draws: Any) -> Any:
@@ -88,7 +93,9 @@ def prove(
     params = {name: before[name] for name in trained}
     others = {name: array for name, array in before.items() if name not in params}
     with jax.enable_x64(True):
-        results = _jit(jax.grad(objective, has_aux=True))(params, others, x, rows)
+        results = _jit(jax.grad(objective, (0, 2) if training else (0,), has_aux=True))(
+            params, others, x, rows
+        )
         gradients, (ours, changed) = jax.device_get(results)
 
     mode = "training" if training else "evaluation"
@@ -101,7 +108,10 @@ def prove(
         return errors
     found = {name: entries[name].grad for name in reversed(trained)}  # from nearest to the cause
     theirs = {n: 0 * before[n] if g is None else as_numpy(g) for n, g in found.items()}
-    worst = _compare(gradients, theirs, "the gradient of", _GRADIENT_BOUND, _GRADIENT_HINT)
+    # What comes before the module, such as a generator, learns from this one.
+    theirs["its input"] = 0 * x if source.grad is None else as_numpy(source.grad)
+    ours = gradients[0] | {"its input": gradients[1]}
+    worst = _compare(ours, theirs, "the gradient of", _GRADIENT_BOUND, _GRADIENT_HINT)
     return errors | {"buffers": buffers, "gradients": worst}
 
 
@@ -150,7 +160,7 @@ class _Widening(TorchFunctionMode):
         return function(*map(widen, args), **{k: widen(v) for k, v in (kwargs or {}).items()})
 
 
-def _forward(module: torch.nn.Module, x: np.ndarray) -> tuple[torch.Tensor, list[np.ndarray]]:
+def _forward(module: torch.nn.Module, x: torch.Tensor) -> tuple[torch.Tensor, list[np.ndarray]]:
     def generators() -> object:
         return random.getstate(), repr(np.random.get_state(legacy=False))
 
@@ -163,7 +173,7 @@ def _forward(module: torch.nn.Module, x: np.ndarray) -> tuple[torch.Tensor, list
             Recording() as recording,
         ):
             torch.manual_seed(0)
-            output = module(torch.tensor(x))
+            output = module(x.clone())  # it may change its input
     except Exception as error:
         raise ConversionError(
             f"it fails in float64 ({headline(error)}), in which its conversion is checked. Let it "
@@ -177,6 +187,22 @@ def _forward(module: torch.nn.Module, x: np.ndarray) -> tuple[torch.Tensor, list
     if not isinstance(output, torch.Tensor):
         raise ConversionError(f"it gives a {type(output).__name__}. Make it return one tensor.")
     return output, recording.draws
+
+
+def _numbers(module: torch.nn.Module) -> dict[tuple[str, str], float]:
+    attributes = ((n, *item) for n, own in module.named_modules() for item in vars(own).items())
+    return {(layer, key): v for layer, key, v in attributes if type(v) in (int, float)}
+
+
+def _refuse_counters(module: torch.nn.Module, x: torch.Tensor) -> None:
+    with torch.random.fork_rng(devices=[]), torch.no_grad(), in_float64():
+        module(x.clone())
+        before = _numbers(module)
+        module(x.clone())
+    for (layer, key), value in _numbers(module).items():
+        if value != before.get((layer, key)):
+            cause = f"each pass changes '{key}', of which a graph would keep one value for ever."
+            raise ConversionError(f"{cause} Make it a buffer.", layer)
 
 
 def _channels_last(x: Any) -> Any:

@@ -54,5 +54,12 @@ class Source:
         graph = trace(self.module, shape, training=training)
         return graph, prove(self.module, graph, shape, training=training)
 
+    def evaluates_as(self, graph: Graph, shape: Shape) -> bool:
+        try:
+            prove(self.module, graph, shape, training=False)
+        except ConversionError:
+            return False
+        return True
+
 
 _WRAPPERS = torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel
