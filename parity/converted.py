@@ -93,6 +93,7 @@ def check_converted(values: Mapping[str, Any], checkpoint: Path | None = None) -
 
     rng, reference = np.random.default_rng(0), to_torch(model)
     reference = reference if checkpoint else disturbed(reference, rng).float()
+    reference.register_forward_pre_hook(lambda _, x: x[0].clone(), prepend=True)  # RCAN changes it
     images = rng.random((2, *shape), np.float32)
     pair = Pair.load(reference, model, (torch.tensor(images),), (np.moveaxis(images, 1, -1),))
     with full_precision(), Recording():

@@ -20,7 +20,10 @@ def test_every_recipe_is_checked_with_settings_that_it_accepts(monkeypatch):
     for name, check in Checks(Path.cwd(), 0, None, "").by_name().items():
         if not name.startswith(("benchmark", "parity/")):
             gpu_check.row(name, check)
-    assert sorted(accepted) == sorted(4 * [path.stem for path in (ROOT / "configs").glob("*.py")])
+    recipes = {path.stem for path in (ROOT / "configs").glob("*.py")} - {
+        "finetune"
+    }  # needs the hub
+    assert sorted(accepted) == sorted(4 * list(recipes))
 
 
 def test_a_failure_and_a_lack_of_time_get_a_row_each():
