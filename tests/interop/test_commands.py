@@ -237,7 +237,7 @@ def test_a_used_folder_stays_until_asked(unbroken, saved, capsys):
 
 @pytest.mark.parametrize(
     ("output", "cause"),
-    [("out.onnx", "names no format"), ("old.pt", "exists"), ("old.pt/out.pt", "Cannot write")],
+    [("out.npz", "names no format"), ("old.pt", "exists"), ("old.pt/out.pt", "Cannot write")],
 )
 def test_a_bad_output_is_refused(unbroken, capsys, output, cause):
     Path("old.pt").write_text("old")

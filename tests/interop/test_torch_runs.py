@@ -316,7 +316,8 @@ class Doubler(nn.Sequential):
 
 @pytest.mark.slow
 def test_edited_code_does_not_pass_for_the_runs(monkeypatch):
-    jaxtrain.train(tiny.config(tiny.SUPERRES, model__name=f"{__name__}:Doubler"), "run")
+    base = {key: value for key, value in tiny.SUPERRES.items() if not key.startswith("model.")}
+    jaxtrain.train(tiny.config(base, model__name=f"{__name__}:Doubler"), "run")
     image, whole = np.zeros((5, 6, 3), np.uint8), {"tile.size": 0}
     assert jaxtrain.load("run", overrides=whole).predict(image).shape == (1, 10, 12, 3)
     monkeypatch.setattr(Doubler, "gain", 2)
