@@ -16,6 +16,7 @@ from jaxtrain.config.tasks import find_task
 from jaxtrain.runs.checkpoint import name_arrays
 from jaxtrain.runs.folder import RunFolder
 from jaxtrain.runs.opening import open_run
+from jaxtrain.runs.stored_models import models_to_train
 from jaxtrain.schema import flatten
 from tests import tiny
 from tests.promises import surface
@@ -37,7 +38,8 @@ def test_each_key_that_a_stored_run_lacks_has_a_migration(name):
     stored = json.loads((HERE / name / "config.json").read_text())
     schema = find_task(stored["task"]).Settings
     upgraded = migration.upgrade(stored, schema)
-    assert flatten(schema.parse(upgraded).to_json()).keys() == flatten(upgraded).keys()
+    with models_to_train(HERE / name):
+        assert flatten(schema.parse(upgraded).to_json()).keys() == flatten(upgraded).keys()
 
 
 @pytest.mark.parametrize("name", STORED)
