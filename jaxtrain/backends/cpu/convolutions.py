@@ -1,7 +1,7 @@
 """Convolutions that miss XLA's one fast kernel, for dense ones of NHWC images and HWIO weights.
 
-Those are depthwise convolutions, and gradients inside `scan`, `while_loop` or `cond`, whose layouts
-it leaves as they are.
+Those are depthwise convolutions, convolutions of tiny maps, and gradients inside `scan`,
+`while_loop` or `cond`, whose layouts it leaves as they are.
 """
 
 import itertools
@@ -20,13 +20,15 @@ _MOST_TAPS = 49  # each is an operation of its own, which takes time to compile
 
 def choose(lhs: Any, rhs: Any, out: Any, params: dict[str, Any]) -> Any:
     numbers = params["dimension_numbers"]
-    batch, inputs, *_ = (lhs.shape[axis] for axis in numbers.lhs_spec)
+    batch, inputs, *sides = (lhs.shape[axis] for axis in numbers.lhs_spec)
     outputs, _, *window = (rhs.shape[axis] for axis in numbers.rhs_spec)
     _, _, *positions = (out.shape[axis] for axis in numbers.out_spec)
     if 1 < params["feature_group_count"] == inputs == outputs and math.prod(window) <= _MOST_TAPS:
         return _depthwise
     if 1 < params["batch_group_count"] == batch == outputs and math.prod(positions) <= _MOST_TAPS:
         return _depthwise_weight_gradient
+    if math.prod(sides) < math.prod(window):
+        return _padded_first
     return None if numbers == _fast_numbers(lhs.ndim) else _in_fast_layout
 
 
@@ -36,6 +38,15 @@ def _in_fast_layout(lhs: Array, rhs: Array, *, dimension_numbers: Any, **params:
     rhs = jnp.moveaxis(rhs, dimension_numbers.rhs_spec, fast.rhs_spec)
     out = lax.conv_general_dilated_p.bind(lhs, rhs, dimension_numbers=fast, **params)
     return jnp.moveaxis(out, fast.out_spec, dimension_numbers.out_spec)
+
+
+def _padded_first(lhs: Array, rhs: Array, **params: Any) -> Array:
+    """For a map that is smaller than the kernel. XLA would swap the two, and then loop naively."""
+    numbers, fast = params["dimension_numbers"], _fast_numbers(lhs.ndim)
+    images = _padded(jnp.moveaxis(lhs, numbers.lhs_spec, fast.lhs_spec), params).astype(lhs.dtype)
+    done = {"padding": ((0, 0),) * (lhs.ndim - 2), "lhs_dilation": (1,) * (lhs.ndim - 2)}
+    done["dimension_numbers"] = numbers._replace(lhs_spec=fast.lhs_spec)
+    return _in_fast_layout(images, rhs, **params | done)
 
 
 def _depthwise(lhs: Array, rhs: Array, **params: Any) -> Array:

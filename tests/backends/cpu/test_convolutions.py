@@ -33,11 +33,18 @@ def gradients(stride, groups, padding=1, dilation=1, rewrite=rewritten):
 
 
 @pytest.mark.parametrize(
-    ("stride", "groups", "padding", "dilation"),
-    [(1, 4, 1, 1), (2, 4, 1, 1), (3, 4, 0, 2), (1, 1, 1, 1), (2, 2, 1, 1)],
+    ("stride", "groups", "padding", "dilation", "size"),
+    [
+        *(
+            (*case, (7, 10))
+            for case in [(1, 4, 1, 1), (2, 4, 1, 1), (3, 4, 0, 2), (1, 1, 1, 1), (2, 2, 1, 1)]
+        ),
+        (1, 1, 1, 1, (2, 2)),
+        (2, 2, 1, 1, (2, 3)),
+    ],
 )
-def test_equals_pytorch(stride, groups, padding, dilation):
-    images = RNG.standard_normal((2, 4, 7, 10), np.float32)
+def test_equals_pytorch(stride, groups, padding, dilation, size):
+    images = RNG.standard_normal((2, 4, *size), np.float32)
     kernel = RNG.standard_normal((4, 4 // groups, 3, 3), np.float32)
     ours = gradients(stride, groups, padding, dilation)(images[None], kernel)
 
@@ -60,6 +67,16 @@ def test_only_the_fast_kernel_is_left_and_only_in_our_programs():
     assert len(dense) == 3
     assert all("[b, 0, 1, f]x[0, 1, i, o]->[b, 0, 1, f]" in line for line in dense)
     assert len(convolutions(4, rewrite=lambda function: function)) == 3
+
+
+def test_a_map_smaller_than_its_kernel_is_not_swapped_with_it():
+    shapes = np.zeros((1, 2, 4, 2, 2), np.float32), np.zeros((4, 4, 3, 3), np.float32)
+    ours, plain = (
+        gradients(1, 1, rewrite=rewrite).lower(*shapes).compile().as_text()
+        for rewrite in (rewritten, lambda function: function)
+    )
+    assert "rhs_reversal" in plain
+    assert "rhs_reversal" not in ours
 
 
 def test_the_train_step_gets_the_rewrites_unless_they_are_turned_off():
