@@ -146,7 +146,9 @@ def from_factory(name: str, factory: Any, preset: Mapping[str, Any] | None = Non
 
     def call(**options: Any) -> Any:
         """A config holds sequences as tuples or as lists, and some constructors mind which."""
-        kinds = {key: type(v) for key, v in defaults.items() if type(v) in (list, tuple)}
+        kinds: dict[str, Any] = {
+            key: type(v) for key, v in defaults.items() if type(v) in (list, tuple)
+        }
         alike = {
             k: kinds[k](v) for k, v in options.items() if k in kinds and type(v) in (list, tuple)
         }
