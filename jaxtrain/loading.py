@@ -22,29 +22,32 @@ from jaxtrain.training.runner import LoadedModel
 
 
 class Run:
-    """What `load` gives: weights on the devices, with all that is needed to apply them."""
+    """A trained model with its classes and preprocessing, as `load` returns it."""
 
     def __init__(self, loaded: LoadedModel, build: Any) -> None:
         self._loaded, self._task, self._build = loaded, loaded.evaluator.task, build
 
     @property
     def step(self) -> int:
-        """The updates that the weights have had."""
+        """The number of steps for which the weights have been trained."""
         return self._loaded.step
 
     @property
     def classes(self) -> tuple[str, ...]:
-        """The name of each column that `predict` gives. It is empty for a task without classes."""
+        """The class names, in the order of the columns of `predict`.
+
+        The tuple is empty for a task without classes.
+        """
         return tuple(self._task.describe().get("classes", ()))
 
     @property
     def config(self) -> ConfigDict:
-        """Every setting of the run."""
+        """A copy of all the settings of the run."""
         return ConfigDict(self._task.settings.to_json())
 
     @property
     def model(self) -> nnx.Module:
-        """The network in evaluation mode. It takes NHWC images that are normalised already."""
+        """The Flax module in evaluation mode. It takes NHWC images that are already normalised."""
         return self._model
 
     @cached_property
@@ -59,16 +62,17 @@ class Run:
         return getattr(root, self._task.checkpoint_layout.parts[0]) if is_wrapped else root
 
     def predict(self, images: Any) -> Any:
-        """A row of probabilities for each image, or an upscaler's or a generator's images.
+        """Apply the run's preprocessing and its model to some images.
 
         Args:
-            images: An array of images, or a list of arrays, Pillow images or paths. A single image
-                counts as a list of one, and a folder as the images in it. A generator takes a
-                count, or an array of sources.
+            images: An array of images, a list of arrays, Pillow images or paths, or the path of a
+                folder. A single image counts as a list of one. A WGAN-GP generator instead takes
+                the number of samples to draw, or an array of its inputs.
 
         Returns:
-            A NumPy array. An upscaler's has bytes and its channels last, and is a list of arrays
-            if the sizes differ.
+            A NumPy array. A classifier gives one row of class probabilities for each image, and a
+            generator gives its samples. An upscaler gives `uint8` images with their channels last,
+            in a list if their sizes differ.
         """
         task = self._task
         if not isinstance(task, Predicts):
@@ -87,15 +91,19 @@ def load(
     overrides: Mapping[str, Any] | None = None,
     trust_code: bool = False,
 ) -> Run:
-    """A trained model with its classes and its preprocessing. The training data are not needed.
+    """Load a trained model with its classes and preprocessing. The training data are not needed.
 
     Args:
-        source: A run's folder, an export in safetensors, a published upscaler's file, or
-            `hf://OWNER/NAME`.
-        step: Which checkpoint of a run: `last`, `best` or a number.
-        ema: Take the moving average of the weights.
-        overrides: Other settings by dotted key, such as `{"tile.size": 128}`.
-        trust_code: Let a run that you did not make on this machine import the modules it names.
+        source: A run folder, a `.safetensors` file that jaxtrain exported, the weights file of a
+            published upscaler, or a model on the Hugging Face Hub as `hf://OWNER/NAME`.
+        step: Which checkpoint of a run to load: `"last"`, `"best"`, a step number or `"epoch=N"`.
+        ema: Whether to load the EMA weights. A run with `prefer_ema` uses them in any case.
+        overrides: Settings to change, by dotted key, such as `{"tile.size": 128}`.
+        trust_code: Whether a run that you did not make on this machine may import the Python
+            modules that its config names. Importing a module runs its code.
+
+    Returns:
+        A `Run`, whose weights are on the devices.
     """
     driver.skip_idle_plugin()
     stored, others = open_ensemble(source, step, overrides or {}, trust_code=trust_code)

@@ -52,18 +52,32 @@ def compare(
     channels_last: bool = True,
     float64: bool | None = None,
 ) -> Report:
-    """Run a PyTorch module and its nnx port on the former's weights. Neither is changed.
+    """Check that a Flax port computes the same function as its PyTorch original.
 
-    >>> report = compare(torch_model, nnx_model, torch.randn(2, 3, 32, 32))
-    >>> assert report.passed, str(report)
+    Both models run with the PyTorch module's weights, and neither argument is changed. The checks
+    cover the outputs, each layer, the gradients, the port's outputs in bfloat16, and a round trip
+    of the weights through a PyTorch file.
+
+    ```python
+    report = parity.compare(torch_model, nnx_model, torch.randn(2, 3, 32, 32))
+    assert report.passed, str(report)
+    ```
 
     Args:
-        reference: Its state dict must fit `model`. Layers are paired by name.
-        model: The port.
-        *inputs: Tensors or NumPy arrays, in PyTorch's layout.
-        channels_last: Whether the port has NHWC where `reference` takes or gives NCHW.
-        float64: Whether to compare gradients in float64. By default, if `reference` has a ReLU,
-            max-pool or batch-norm layer.
+        reference: The PyTorch module. Its state dict must fit `model`, and the layers of the two
+            models are paired by name.
+        model: The port, as an `nnx.Module`.
+        *inputs: The arguments of `reference`, as tensors or NumPy arrays in PyTorch's layout.
+        channels_last: Whether the port uses NHWC where `reference` takes or returns NCHW.
+        float64: Whether to compare the gradients in float64. By default, float64 is used if
+            `reference` has a ReLU, max-pool or batch-norm layer, because rounding can change the
+            float32 gradients of such a model.
+
+    Returns:
+        A report, which prints as a table of errors and their bounds. Its `passed` says whether
+        every check is within its bound, and its `first_divergence` names the first layer whose
+        output is not, or is None. `checks` and `layers` list the comparisons, each with a `name`,
+        an `error` and a `bound`, and `to_json()` gives the report as a dict.
     """
     tensors = tuple(torch.as_tensor(x).detach().cpu() for x in inputs)
     tensors = tuple(x.float() if x.is_floating_point() else x for x in tensors)

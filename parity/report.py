@@ -15,6 +15,8 @@ GRADIENT_BOUND = 1e-4
 
 @dataclass(frozen=True)
 class Check:
+    """One comparison, which passes if its error is within its bound."""
+
     name: str
     error: float
     bound: float
@@ -31,27 +33,31 @@ class Check:
 
 @dataclass
 class Report:
-    """All that was compared for one model. Printing it gives the table."""
+    """The results of all comparisons for one model. It prints as a table."""
 
     name: str
+    """The name of the model or of the recorded case."""
     checks: list[Check] = field(default_factory=list)
+    """The comparisons that decide whether the report passes."""
     layers: list[Check] = field(default_factory=list)
-    """One for each call of a layer, in the order in which PyTorch finished them."""
+    """One comparison for each call of a layer, in the order in which PyTorch finished them."""
     curves: dict[str, list[float]] = field(default_factory=dict)
     """The loss at each update, under "jaxtrain" and "pytorch"."""
     obstacle: str | None = None
-    """Why nothing could be compared."""
+    """The reason why nothing could be compared, or None if the comparison ran."""
 
     @property
     def passed(self) -> bool:
+        """Whether there is at least one check, and every check is within its bound."""
         return bool(self.checks) and all(check.passed for check in self.checks)
 
     @property
     def first_divergence(self) -> str | None:
-        """The name of the first layer whose output is beyond its bound."""
+        """The name of the first layer whose error exceeds its bound, or None."""
         return next((layer.name for layer in self.layers if not layer.passed), None)
 
     def to_json(self) -> dict[str, Any]:
+        """Return the report as a dict for JSON, with None for numbers that are not finite."""
         return {
             "model": self.name,
             "passed": self.passed,

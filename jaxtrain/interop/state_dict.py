@@ -13,7 +13,11 @@ from jaxtrain.interop.mapping import Tensor, named_modules, tensor_map, under, v
 
 
 def state_dict(model: nnx.Module) -> dict[str, np.ndarray]:
-    """What `state_dict()` of the PyTorch model holds, buffers and tied copies included."""
+    """Return a Flax model's weights as a PyTorch state dict with NumPy values.
+
+    The arrays have PyTorch's names and layouts. As in PyTorch, buffers are included, and a tied
+    weight appears under each of its names.
+    """
     variables = variables_by_path(model)
     return refresh(model, {t.name: t.to_torch(variables[t.path][...]) for t in tensor_map(model)})
 
@@ -30,11 +34,16 @@ def refresh(model: nnx.Module, tensors: Mapping[str, np.ndarray]) -> dict[str, n
 
 
 def load_state_dict(model: nnx.Module, tensors: Mapping[str, Any]) -> None:
-    """Set the model's arrays, in place, from a PyTorch state dict with NumPy values.
+    """Load a PyTorch state dict into a Flax model, in place.
+
+    Args:
+        model: The model whose weights and buffers are replaced.
+        tensors: NumPy arrays or CPU tensors, with PyTorch's names and layouts.
 
     Raises:
-        UsageError: It lists every missing, extra and misshapen tensor, and tied copies that
-            disagree. The model is then left as it was.
+        UsageError: The state dict does not fit the model, which is then left unchanged. The message
+            lists the tensors that are missing, unexpected or of the wrong shape, and tied weights
+            whose copies differ.
     """
     variables = variables_by_path(model)
     arrays = {

@@ -15,86 +15,121 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Progress:
-    """A run between two updates. Do not keep it: the next update takes over its arrays."""
+    """The state of a run between two training steps, as a callback sees it.
+
+    Use it only during the call. The next step reuses the memory of its weights.
+    """
 
     _plan: "Plan"
     model: Runner
-    """The weights of this moment, with `score`, `collect` and `stream`."""
+    """A `Runner` with the weights that a validation would use at this step."""
     scores: dict[str, Any]
-    """The latest validation row."""
+    """The metrics of the latest validation, with its `step` and `epoch`. It is empty before one."""
     unvalidated: bool = False
-    """A stop cut this step's validation short. That and `on_epoch_end` come when it resumes."""
+    """Whether a request to stop interrupted this step's validation.
+
+    If so, the validation runs again when the run resumes, and `on_epoch_end` is called after it.
+    """
     is_last: bool = False
-    """The run ends with this step, by its length or by early stopping."""
+    """Whether the run ends at this step, because it has reached its length or is stopping early."""
 
     @property
     def task(self) -> Task:
+        """The task that is being trained."""
         return self._plan.task
 
     @property
     def splits(self) -> Mapping[str, Examples]:
-        """The examples under `train`, and under `val` and `test` if the run has those."""
+        """The examples of each split, under `train`, and under `val` and `test` if they exist."""
         return self._plan.splits
 
     @property
     def step(self) -> int:
-        """The updates made."""
+        """The number of training steps completed."""
         return self.model.step
 
     @property
     def epoch(self) -> float:
+        """The number of epochs completed, which has a fractional part in the middle of an epoch."""
         return self.step / self._plan.length.steps_per_epoch
 
     @property
     def output(self) -> Path | None:
-        """A folder for files, which may not exist yet. None in all processes but the first."""
+        """A folder for your own files, which may not exist yet.
+
+        In a job with several processes, it is None in all but the first.
+        """
         return self.model.output
 
 
 class Callback:
-    """Override what you need. A method that is left alone costs nothing.
+    """The base class for code of your own that runs during training.
 
-    Every process of a job makes every call, but only the first edits losses and predictions.
-    After a crash, what followed the last checkpoint happens again. A method that starts with `on_`
-    may raise `StoppedError`, and the run is then saved and stops as after a signal.
+    Override the methods that you need. The others do not slow training down.
+
+    In a job with several processes, every process makes every call, except that only the first
+    calls `edit_losses` and `edit_predictions`. When a run resumes after a crash, the calls since
+    its last checkpoint are made again.
+
+    A method whose name starts with `on_` may raise `StoppedError`. The run then saves a checkpoint
+    and stops, as it does after a signal. A method whose name starts with `edit_` must return its
+    last argument, changed or not.
     """
 
     def on_run_start(self, run: Progress) -> None:
-        """Before the first update of each fold or bag, and again whenever it resumes."""
+        """Called before the first step of a run, fold or bag, and again whenever it resumes."""
 
     def on_epoch_start(self, run: Progress) -> None:
-        """Before an epoch's first update."""
+        """Called before the first step of each epoch."""
 
     def on_batch_end(self, step: int, metrics: dict[str, float]) -> None:
-        """An update's scalars. They come in order, up to two steps late, so no device waits."""
+        """Called with the loss and the other scalar metrics of each training step.
+
+        The calls come in order, but up to two steps late, so that the devices do not have to wait.
+        Steps are numbered from 1.
+        """
 
     def on_epoch_end(self, run: Progress) -> None:
-        """After an epoch, which the end of the run may cut short, and after its validation."""
+        """Called after each epoch, and after the validation if one is due at that step.
+
+        It is also called if the run ends in the middle of an epoch.
+        """
 
     def on_checkpoint(self, run: Progress) -> None:
-        """Before a checkpoint. What is written here is on the disk if the run resumes from it."""
+        """Called before each checkpoint is saved.
+
+        Save the callback's own state here. A run that resumes from this checkpoint will find the
+        files that you wrote.
+        """
 
     def on_run_end(self, run: Progress) -> None:
-        """After the last epoch, before the last checkpoint."""
+        """Called after the last epoch, before the last checkpoint is saved."""
 
     def edit_examples(self, split: str, training: bool, examples: Examples) -> Examples:
-        """The examples to load in place of the task's."""
+        """Return the examples to use for a split, in place of those from `Task.examples`."""
         return examples
 
     def edit_batch(self, step: int, batch: Arrays) -> Arrays:
-        """Before update `step`: its batch on the devices, with the same shapes and shardings."""
+        """Return the batch to train on at `step`, which is numbered from 1.
+
+        The batch is already on the devices. Its arrays must keep their shapes and shardings.
+        """
         return batch
 
     def edit_losses(self, epoch: int, losses: HostArrays) -> HostArrays:
-        """Under `save_losses`, an epoch's scalars before they are logged and saved."""
+        """Return the training metrics of an epoch to log and save, if `save_losses` is set.
+
+        `losses` has an array for each metric, with its values over the epoch's steps. Epochs are
+        numbered from 1.
+        """
         return losses
 
     def edit_predictions(self, split: str, step: int, predictions: HostArrays) -> HostArrays:
-        """A split's predictions, before they are saved."""
+        """Return the arrays to save in the prediction file of a split."""
         return predictions
 
     def edit_summary(self, summary: dict[str, Any]) -> dict[str, Any]:
-        """The content of `summary.json`, before it is saved and returned."""
+        """Return the summary to save as `summary.json`, which `jaxtrain.train` also returns."""
         return summary
 
 

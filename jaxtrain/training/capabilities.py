@@ -25,32 +25,68 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Report:
+    """The results that `Reports.report` returns and `jaxtrain evaluate` saves."""
+
     metrics: dict[str, Any]
-    """With `count`, the examples that were scored."""
+    """The metrics, which are saved as `metrics.json`.
+
+    They must include `count`, the number of examples that were scored.
+    """
     tables: dict[str, Sequence[Row]] = field(default_factory=dict)
-    """The first is also printed, if it is short."""
+    """Tables by name, each saved as `NAME.csv`.
+
+    A table is a list of rows, and a row is a dict from column names to values. The first table is
+    also printed, if it is short.
+    """
     figures: dict[str, "Figure"] = field(default_factory=dict)
+    """Matplotlib figures by name, each saved as `NAME.png`."""
 
 
 class Reports(abc.ABC):
-    """For `jaxtrain evaluate`, which otherwise gives the metrics of validation alone."""
+    """A mixin for a task that adds tables and figures to `jaxtrain evaluate`.
+
+    Without it, the command gives only the metrics that a validation would.
+    """
 
     @abc.abstractmethod
-    def report(self, runner: Runner, examples: Any) -> Report: ...
+    def report(self, runner: Runner, examples: Any) -> Report:
+        """Evaluate the model on the examples of a split, and return the results."""
 
 
 class Predicts(abc.ABC):
-    """For `jaxtrain predict`."""
+    """A mixin for a task that supports `jaxtrain predict` and `Run.predict`."""
 
     reads_images: ClassVar[bool] = True
-    """If false, `files` holds the command's INPUT as it was given, and bags are not averaged."""
+    """Whether the inputs of a prediction are images.
+
+    If false, the task receives the input as the user gave it, and the models of a bagged run are
+    not averaged.
+    """
 
     @abc.abstractmethod
     def predict(self, runner: Runner, files: Mapping[str, str], output: Path, top_k: int) -> int:
-        """Write results for the image paths in `files`, under their keys. Returns how many."""
+        """Predict for some files and write the results, for `jaxtrain predict`.
+
+        Args:
+            runner: The trained model.
+            files: The path of each image, by the name to give it in the results. If `reads_images`
+                is false, the only entry is the command's INPUT.
+            output: The file or folder to write, from `--output`.
+            top_k: The number of classes to list for each image, from `--top_k`.
+
+        Returns:
+            The number of inputs for which results were written.
+        """
 
     def predict_arrays(self, runner: Runner, inputs: Any) -> Any:
-        """For `jaxtrain.load(...).predict`. Images come as a sequence that decoders take."""
+        """Return predictions in memory, for `Run.predict`. By default, it raises `UsageError`.
+
+        Args:
+            runner: The trained model.
+            inputs: The images, which support `len` and indexing. Each is a path, the bytes of an
+                image file, or an array of pixels. If `reads_images` is false, this is the argument
+                of `Run.predict` unchanged.
+        """
         raise UsageError(f"{type(self).__name__} predicts only to files: use `jaxtrain predict`.")
 
 
@@ -77,31 +113,50 @@ class NamedExamples(Examples, Protocol):
 
 
 class HasFeatures(abc.ABC):
-    """For `jaxtrain features`. The task's `examples` are `NamedExamples`."""
+    """A mixin for a task that supports `jaxtrain features`.
+
+    The task's examples must also have a method `name(index)`, which gives an example's name in the
+    results. Each example must have a `uint8` array called `image`, and may have a `label`.
+    """
 
     @abc.abstractmethod
     def features(self, model: Any, batch: Arrays) -> Arrays:
-        """Each layer in order, as (batch, positions, channels) or (batch, channels)."""
+        """Return the activations of each layer by name, in the order of the layers.
+
+        Each array has the shape (batch, positions, channels) or (batch, channels). This method is
+        compiled, so write it in JAX.
+        """
 
     @abc.abstractmethod
-    def unlabelled(self, paths: Sequence[str]) -> NamedExamples: ...
+    def unlabelled(self, paths: Sequence[str]) -> NamedExamples:
+        """Return examples without labels for the image files at `paths`, for `--images`."""
 
 
 @dataclass(frozen=True)
 class Findings:
+    """The results that `ChecksData.check_data` returns and `jaxtrain check-data` prints."""
+
     table: Sequence[Row]
+    """A summary of the data, as a list of rows. A row is a dict from column names to values."""
     notes: Sequence[str] = ()
+    """Remarks about the data that do not prevent training."""
     problems: Sequence[str] = ()
+    """Faults that the user must fix. If there are any, the command fails."""
 
 
 class ChecksData(abc.ABC):
-    """For `jaxtrain check-data`."""
+    """A mixin for a task that supports `jaxtrain check-data`."""
 
     @abc.abstractmethod
-    def check_data(self) -> Findings: ...
+    def check_data(self) -> Findings:
+        """Read the data that the settings name, and return what was found."""
 
     def splits(self) -> Collection[str]:
-        """The source's own. If it has just one, `--data` takes it whole and holds nothing out."""
+        """Return the names of the splits that the data source itself has.
+
+        If there is only one, a command that is given other data with `--data` uses all of the data
+        rather than a held-out part.
+        """
         return ()
 
 

@@ -90,16 +90,21 @@ def to_torch(model: TorchModule) -> "torch.nn.Module":
 
 
 def from_torch(module: "torch.nn.Module", example: "torch.Tensor") -> nnx.Module:
-    """A Flax module that computes what a PyTorch module does, with a copy of its weights.
+    """Convert a PyTorch module to a Flax module that computes the same function.
 
-    It takes images as NHWC, starts in the mode that `module` is in, and has the same state dict.
+    The conversion is checked against PyTorch, and is repeated for each new input size.
 
     Args:
-        module: It takes one tensor and returns one.
-        example: A batch as PyTorch takes it, so NCHW for images. Only its shape is used.
+        module: The PyTorch module, which must take one tensor and return one tensor.
+        example: An input batch in PyTorch's layout, which is NCHW for images. Only its shape is
+            used.
+
+    Returns:
+        A Flax module with a copy of the weights, under the same state dict names. It takes images
+        as NHWC, and starts in training or evaluation mode as `module` is.
 
     Raises:
-        UsageError: The module cannot be converted, or the conversion differs from it in an
+        UsageError: The module cannot be converted, or the conversion differs from PyTorch in an
             output, a buffer or a gradient. The message names the layer or the tensor.
     """
     import torch
