@@ -26,22 +26,27 @@ _SSIM_WINDOW = gaussian(11, 1.5)
 
 class ScoreSettings(Options):
     enabled: Operational[bool] = True
-    """Whether validation computes it."""
+    """Whether validation computes this metric."""
     crop_border: Operational[Count] = 4
-    """The pixels that are left out on each side."""
+    """The number of pixels that are cropped from each edge of both images before this metric is
+    computed."""
     test_y_channel: Operational[bool] = False
-    """Compare the Y of YCbCr, as most papers do, and not the three colours."""
+    """Whether this metric compares only the Y (luma) channel of YCbCr, as most papers do, instead
+    of the three RGB channels."""
 
 
 class DistsScoreSettings(ScoreSettings):
     enabled: Operational[bool] = False
-    """Whether validation computes it."""
+    """Whether validation computes DISTS, a perceptual distance for which lower is better."""
     crop_border: Operational[Count] = 0
-    """The pixels that are left out on each side."""
+    """The number of pixels that are cropped from each edge of both images before DISTS is
+    computed."""
     pretrained: Operational[str] = VGG16
-    """VGG16's weights: a file or `hf://OWNER/NAME`."""
+    """The weights of the VGG16 network that the DISTS metric uses, as a file or
+    `hf://OWNER/NAME`."""
     alpha_beta: Operational[str] = ALPHA_BETA
-    """DISTS's own weights, `alpha` and `beta`: a file or `hf://OWNER/NAME/FILE`."""
+    """The learned channel weights `alpha` and `beta` of the DISTS metric, as a file or
+    `hf://OWNER/NAME/FILE`."""
 
 
 class MetricSettings(Options):

@@ -22,9 +22,13 @@ _SEVERAL_PROB = 0.3
 
 class MixSettings(Options):
     augmentation: Several[Literal["none", "mixup", "cutmix", "resizemix", "cutblur"]] = ()
-    """What a batch may get. Three batches in ten get several of them."""
+    """The augmentations that a training batch may get. `mixup` blends two pairs, `cutmix` pastes in
+    a box from another pair, `resizemix` pastes in a downscaled copy of another pair, `cutblur`
+    pastes a box of the high-resolution image into its low-resolution image, and `none` changes
+    nothing. One entry is drawn for each batch, except that 30% of the batches get several."""
     aug_prob: Several[NonNegative] = ()
-    """The weight of each. Equal by default."""
+    """The relative probability of each entry of `mix.augmentation`. If it is empty, all entries are
+    equally likely."""
 
     @property
     def weights(self) -> dict[str, float]:

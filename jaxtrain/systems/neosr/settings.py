@@ -38,18 +38,24 @@ class DiscriminatorSettings(ModelSettings):
     group: ClassVar[str] = "discriminator"
 
     name: str | None = None  # type: ignore[assignment]
-    """One of neosr's, such as `unet`, or `module:factory`, or None. Other keys are its options."""
+    """The discriminator: one of neosr's, such as `unet`, or your own as `module:factory`. With
+    None, the generator trains without a discriminator. Any other key under `discriminator.` is an
+    option of that network."""
 
 
 class EcoSettings(Options):
     enabled: bool = False
-    """Begin with targets that the generator can reach, and move towards the real ones."""
+    """Whether to train with ECO (arXiv:2312.17526). It blends each training pair with the
+    generator's own output, so that the early targets are easy to reach, and then shifts the blend
+    towards the real pair."""
     schedule: Literal["sigmoid", "linear"] = "sigmoid"
-    """How the real target's share grows."""
+    """How the real pair's share of ECO's blend grows with the update number t. With `linear` the
+    share is t / `eco.end`, and with `sigmoid` it is sigmoid(10 × (t / `eco.end` − 0.25))."""
     start: Count = 15000
-    """The first update with blended targets, from 1. Use 0 for a pretrained generator."""
+    """The first update at which ECO blends the pairs, counting from 1. Use 0 if the generator is
+    pretrained, so that blending starts at once."""
     end: Size = 80000
-    """The last one."""
+    """The last update at which ECO blends the pairs. Later updates train on the real pairs."""
 
 
 class DiscriminatorOptimizer(OptimizerSettings):
@@ -78,28 +84,39 @@ class SuperResolutionSettings(Settings):
     )
 
     batch_size: Size = 8
-    """Patches per update, over all devices and accumulation steps."""
+    """The number of training patches in one update, summed over all devices and accumulation
+    steps."""
     eval_batch_size: Operational[Size | None] = 1
-    """Tiles in a batch of validation or prediction. It is rounded up to the devices."""
+    """The number of tiles in a batch during validation and prediction. It is rounded up to a
+    multiple of the number of devices. None means `batch_size / accum_steps`."""
     ema_warmup: bool = False
-    """Cap the decay at (1 + t) / (10 + t)."""
+    """Whether to cap the EMA decay at (1 + t) / (10 + t) after t updates, so that the EMA weights
+    move away from the initial weights quickly."""
     ema_start: Count = 1
-    """The number of updates after each of which the average is simply set to the weights."""
+    """The number of updates at the start of the run during which the EMA weights are a plain copy
+    of the trained weights. Averaging begins after these updates."""
     prefer_ema: bool = True
-    """Validate, draw and predict with the average alone, if there is one."""
+    """Whether validation, figures and prediction use only the EMA weights, if the run keeps any."""
     best_metric: str = "psnr"
-    """`psnr`, `ssim`, `dists` or `loss` over all validation images, or `SET.psnr` for one set."""
+    """The validation metric that chooses the best checkpoint: `psnr`, `ssim`, `dists` or `loss`
+    (the mean absolute error), averaged over all validation images. With several validation sets, a
+    name such as `SET.psnr` uses only the set called SET."""
 
     scale: Size = 4
-    """The factor by which the generator enlarges."""
+    """The factor by which the generator upscales the height and the width of an image."""
     model: ModelSettings = ModelSettings(name="span")
     discriminator: DiscriminatorSettings = DiscriminatorSettings()
     discriminator_init_from: str | None = None
-    """A file with the discriminator's first weights. `init_from` gives the generator's."""
+    """A file with the initial weights of the discriminator. The initial weights of the generator
+    come from `init_from`."""
     init_key: str | None = None
-    """The entry of the generator's file to take. By default its average, or else `params`."""
+    """The entry of the `init_from` file that holds the generator's weights. With None, the EMA
+    weights (`params-ema` or `params_ema`) are taken if the file has them, and otherwise
+    `params`."""
     discriminator_init_key: str | None = None
-    """The same for the discriminator's file."""
+    """The entry of the `discriminator_init_from` file that holds the discriminator's weights. With
+    None, the EMA weights (`params-ema` or `params_ema`) are taken if the file has them, and
+    otherwise `params`."""
     data: PairSettings = PairSettings()
     degradations: DegradationSettings = DegradationSettings()
     mix: MixSettings = MixSettings()
@@ -107,22 +124,31 @@ class SuperResolutionSettings(Settings):
     optimizer: OptimizerSettings = OptimizerSettings(**_OPTIMIZER)
     discriminator_optimizer: DiscriminatorOptimizer = DiscriminatorOptimizer(**_OPTIMIZER)
     clamp: bool = True
-    """Clamp outputs to [1/255, 1] before the losses. Values outside then get no gradient."""
+    """Whether to clamp the generator's output to the range from 1/255 to 1 before the losses are
+    computed. Output values outside that range then get no gradient."""
     match_lq_colors: bool = False
-    """The colour losses, `consistency` and `msswd`, aim at the enlarged input."""
+    """Whether the two colour losses, `consistency` and `msswd`, compare the output with the
+    low-resolution (LQ) image after bicubic upscaling, instead of with the high-resolution (GT)
+    image."""
     wavelet_start: Count | None = None
-    """The update, from 1, at which the discriminator starts to see wavelet bands, not colours."""
+    """The update, counting from 1, from which the discriminator sees three wavelet detail bands of
+    each image's luma instead of the image itself. None turns this wavelet guidance off."""
     sam_start: Count | None = None
-    """The update, from 1, at which F-SAM starts. It doubles the cost of an update."""
+    """The update, counting from 1, from which the generator trains with friendly sharpness-aware
+    minimisation (F-SAM). F-SAM computes the gradient twice, which doubles the cost of an update.
+    None turns it off."""
     sam_clips: bool = True
-    """Whether `clip_grad` of both networks still applies from `sam_start` on."""
+    """Whether gradient clipping (`clip_grad`) stays on for both networks once F-SAM has started at
+    `sam_start`. neosr stops clipping at that point."""
     eco: EcoSettings = EcoSettings()
     metrics: MetricSettings = MetricSettings()
     tile: TileSettings = TileSettings()
     save_images: Operational[Literal["always", "last", "never"]] = "last"
-    """At which validations the outputs are saved. `jaxtrain evaluate` counts as the last."""
+    """When the upscaled validation images are saved: `always` at every validation, `last` at the
+    final validation only, or `never`. `jaxtrain evaluate` counts as a final validation."""
     image_dir: Operational[str | None] = None
-    """Where they go. The run's `outputs` folder by default."""
+    """The folder in which the upscaled validation images are saved. With None, they go to the
+    folder `outputs` of the run."""
 
     @pydantic.model_validator(mode="before")
     @classmethod

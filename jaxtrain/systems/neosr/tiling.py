@@ -27,9 +27,12 @@ _DECODED = 4  # threads load tiles a little out of order
 
 class TileSettings(Options):
     size: Operational[Count] = 256
-    """A tile's side in input pixels. 0 runs whole images, and compiles once for each size."""
+    """The side, in input pixels, of the tiles into which images are cut for validation and
+    prediction. With 0, each image is upscaled in one piece, and the network is compiled again for
+    every new image size."""
     overlap: Operational[Count | None] = None
-    """The context that a pixel gets at least on each side. 24, or a quarter of a smaller tile."""
+    """The least context, in input pixels, that a tile gives each of its output pixels on every
+    side. None means 24 pixels, or a quarter of `tile.size` if that is less."""
 
     @property
     def context(self) -> int:

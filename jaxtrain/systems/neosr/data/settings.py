@@ -63,42 +63,64 @@ class PairSettings(DataSettings):
     source_keys = ("lq_source", "lq_template", "meta_info", "val_sets")
 
     source: str = PHOTOS
-    """The targets: a folder, an LMDB or `photos`. Sub-folders of splits and of inputs are found."""
+    """Where the high-resolution (GT) images are: a folder, an LMDB, a pack, or `photos` for two
+    built-in sample photographs. Sub-folders with names such as `train`, `val`, `HR` and `LR` are
+    recognised as splits, or as the GT and the low-resolution (LQ) images."""
     layout: Literal["auto", "words", "flat"] = "auto"
-    """Which sub-folders are splits, targets or inputs. `words` takes each with such a word in its
-    name, and leaves out the others. `flat` takes none, and reads every image."""
+    """How the names of sub-folders are interpreted. `auto` treats a sub-folder as a split, or as
+    the GT or LQ images, only if its name clearly means that. `words` does so for every sub-folder
+    with a word such as `train` or `HR` in its name, and leaves out the other sub-folders. `flat`
+    ignores the names and reads all images as one set."""
     lq_source: str | None = None
-    """The inputs, likewise. Without any, they are made by bicubic shrinking or `degradations`."""
+    """The folder or LMDB with the low-resolution (LQ) images. With None, they are looked for in the
+    sub-folders of `data.source`. If there are none, they are made from the GT images by bicubic
+    downscaling, or for training by `degradations` if those are enabled."""
     lq_template: str = "{}"
-    """An input's name, where `{}` is its target's. Endings such as `x4` and `_LR` need none."""
+    """The pattern for the name of an LQ image, in which `{}` stands for the name of its GT image
+    without the extension, as in `{}_small`. The default already matches common endings such as `x4`
+    and `_LR`."""
     meta_info: str | None = None
-    """A file that lists the targets to train on, one a line. All of them by default."""
+    """A text file that lists the GT images to train on, one on each line. With None, all images are
+    used."""
     val_sets: Several[ValSet] = ()
-    """Sets to validate on, in place of the source's: `NAME=GT`, `NAME=GT:LQ` or `NAME=:LQ`."""
+    """Validation sets that replace the validation split of `data.source`. Write each as `NAME=GT`,
+    `NAME=GT:LQ` or `NAME=:LQ`, where GT and LQ are the folders of high-resolution and
+    low-resolution images. A set without GT images is upscaled but not scored."""
     val_fraction: float = pydantic.Field(default=0.05, gt=0, lt=1)
-    """The share of the images, up to 100, that is held out when there is no validation set."""
+    """The fraction of the images that is held out for validation if the data have no validation
+    set. At least 1 image and at most 100 images are held out."""
     split_seed: Count = 0
-    """Decides that hold-out, and the images that a limit keeps."""
+    """The random seed that chooses the images held out by `data.val_fraction`, and the images kept
+    by `data.val_samples`."""
     val_samples: Size | None = None
-    """A limit on the images of each validation set."""
+    """The largest number of images to use from each validation set. None uses all of them."""
     patch_size: Size = 64
-    """The side of a training input, in its own pixels."""
+    """The side of a low-resolution training patch, in pixels. The side of the matching
+    high-resolution patch is `scale` times as long."""
     hflip: Probability = 0.5
-    """The probability of a horizontal flip."""
+    """The probability that a training pair is flipped horizontally."""
     rotate: bool = True
-    """Turn half of the patches upside down, and transpose half."""
+    """Whether training pairs are flipped vertically and transposed at random, each with a
+    probability of 0.5. Together with `data.hflip`, this gives all rotations by multiples of 90
+    degrees."""
     channels: Literal[1, 3] = 3
-    """Whether images are read as grey or in colour. The networks follow it."""
+    """The number of image channels: `1` reads the images as greyscale, and `3` as RGB. The
+    generator and the discriminator are built for this number of channels."""
     exif: bool = True
-    """Turn photographs upright, as their EXIF data say."""
+    """Whether to rotate photographs upright according to their EXIF orientation."""
     bit_depth: int | None = pydantic.Field(default=None, ge=8, le=16)
-    """The bits that 16-bit images hold, such as 10 or 12. Needed if they leave the top unused."""
+    """The number of bits that 16-bit image files really use, such as 10 or 12. Set it if the files
+    leave their highest bits unused, since the images would otherwise be read as nearly black. None
+    means the depth that the file declares, or else 16."""
     max_pixels: Operational[Size] = MAX_PIXELS
-    """An image with more pixels is refused before it is decoded."""
+    """The largest number of pixels that an image may have. A larger image is refused before it is
+    decoded."""
     skip_broken: Operational[bool] = False
-    """Skip and count the images that cannot be read, instead of stopping at the first."""
+    """Whether to skip and count the images that cannot be read. Otherwise the first such image
+    stops the run."""
     cache_gib: Operational[NonNegative] = 1.0
-    """Memory for decoded training images, in each process that loads them."""
+    """The memory, in GiB, that each loading process may use to cache decoded training images. 0
+    turns the cache off."""
 
     _locate = pydantic.field_validator("lq_source", "meta_info")(_located)
 
