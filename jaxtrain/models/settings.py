@@ -17,8 +17,9 @@ class ModelSettings(Options):
     """The key of these settings, for messages."""
 
     name: str
-    """One of `jaxtrain.list_models()`, `timm/NAME`, `spandrel/ARCHITECTURE` or `module:attribute`.
-    Other keys are the model's options."""
+    """The model to train. Give a name that `jaxtrain models` lists, `timm/NAME` or
+    `spandrel/ARCHITECTURE` for a model of those libraries, or `module:attribute` for a model of
+    your own. All other keys in this group are options of the chosen model."""
 
     _architecture: Architecture = pydantic.PrivateAttr()
 

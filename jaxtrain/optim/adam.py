@@ -14,12 +14,14 @@ from jaxtrain.schema import NonNegative
 
 class AdamOptions(RuleOptions):
     amsgrad: bool = False
-    """Whether Adam divides by the largest second moment so far."""
+    """Whether `adam`, `adamw` and `adamw_win` use the AMSGrad variant, which keeps the running
+    maximum of the second moment."""
 
 
 class NAdamOptions(RuleOptions):
     momentum_decay: NonNegative = 4e-3
-    """How fast NAdam's momentum rises from half of `beta1` to all of it."""
+    """How fast the momentum of `nadam` and `nadamw` rises from half of `beta1` to `beta1`, as in
+    PyTorch's NAdam."""
 
 
 class AMSGradState(NamedTuple):

@@ -13,12 +13,13 @@ from jaxtrain.schema import Fraction
 
 class AdanMomentOptions(ClippingOptions):
     beta3: Fraction = 0.99
-    """Adan's decay of the second moment."""
+    """The decay rate of the second moment in `adan` and `adan_sf`."""
 
 
 class AdanOptions(AdanMomentOptions):
     proximal: bool = False
-    """Whether Adan decays by dividing after its step, instead of shrinking before it."""
+    """Whether `adan` applies weight decay as a proximal step, which divides the weights after the
+    update. Otherwise it shrinks the weights before the update, as AdamW does."""
 
 
 class AdanState(NamedTuple):

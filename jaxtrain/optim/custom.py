@@ -16,9 +16,12 @@ from jaxtrain.plugins import import_plugin
 
 class CustomOptions(GroupOptions):
     options: dict[str, Any] = pydantic.Field(default={})
-    """The keyword arguments of your own optimizer, which is called with the rate and these."""
+    """The keyword arguments of an optimizer that is named as `module:attribute`. The function is
+    called with the learning rate and these arguments, so `beta1`, `weight_decay` and the other
+    settings of the built-in optimizers do not reach it."""
     schedule_options: dict[str, Any] = pydantic.Field(default={})
-    """The keyword arguments of a `module:attribute` schedule, which gets `lr` and these."""
+    """The keyword arguments of a schedule that is named as `module:attribute`. The function is
+    called with `lr` and these arguments."""
 
     @pydantic.field_validator("options", "schedule_options")
     @classmethod

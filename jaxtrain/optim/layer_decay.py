@@ -21,9 +21,12 @@ _PROPORTIONAL = "adamw", "adam", "nadam", "nadamw", "sgd"
 
 class LayerDecayOptions(GroupOptions):
     layer_decay: Annotated[float, pydantic.Field(gt=0, le=1)] | None = None
-    """The head learns at `lr`, and each layer before it at this share of the next one's rate."""
+    """The factor of layer-wise learning rate decay, as in timm. The head trains at `lr`, and each
+    earlier layer trains at this factor times the learning rate of the next layer. It works with
+    `adamw`, `adam`, `nadam`, `nadamw` and `sgd`. None turns it off."""
     layer_decay_min_scale: Probability = 0.0
-    """The least share of `lr` that `layer_decay` leaves a layer."""
+    """The lowest learning rate that `layer_decay` gives any layer, as a fraction of the head's
+    learning rate."""
 
     @pydantic.model_validator(mode="after")
     def _check_layer_decay(self) -> Self:

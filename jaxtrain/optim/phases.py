@@ -15,15 +15,19 @@ _OF_THE_WARMUP = "warmup_lr", "warmup_unit", "warmup_prefix"
 
 class PhaseOptions(ScheduleOptions):
     warmup_epochs: Count | None = None
-    """Replaces `warmup_fraction` and `warmup_steps`: the epochs in which the rate rises to `lr`."""
+    """The length of the warm-up in epochs, as in timm. The learning rate rises linearly from
+    `warmup_lr` to `lr`. If this is set, `warmup_fraction` and `warmup_steps` are ignored."""
     warmup_lr: NonNegative = 0.0
-    """The rate at which those start."""
+    """The learning rate at which the warm-up of `warmup_epochs` starts."""
     warmup_unit: Literal["epoch", "update"] = "update"
-    """How often it rises in them."""
+    """Whether the learning rate rises once per `epoch` or after every `update` during the warm-up
+    of `warmup_epochs`."""
     warmup_prefix: bool = False
-    """Whether the schedule starts after them. Otherwise they take the place of its beginning."""
+    """Whether the schedule starts only when the warm-up of `warmup_epochs` ends. Otherwise the
+    schedule counts from the start of the run, and the warm-up replaces its first epochs."""
     cooldown_epochs: Count = 0
-    """The schedule ends so many epochs before the run, which keeps its last rate."""
+    """The number of epochs at the end of the run in which the learning rate stays at the schedule's
+    final value. These epochs count towards the length of the run, so the schedule ends earlier."""
 
     @pydantic.model_validator(mode="after")
     def _check_phases(self) -> Self:

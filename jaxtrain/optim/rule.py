@@ -24,8 +24,10 @@ class GroupOptions(Options):
     """The key of these settings, for messages."""
 
     name: str = "adamw"
-    """adamw, adam, nadam, nadamw, sgd, adan, adan_sf, adamw_sf, adamw_win, soap_sf or
-    `module:attribute`."""
+    """The optimizer. `adamw`, `adam`, `nadam` and `sgd` are PyTorch's, `nadamw` is NAdam with
+    decoupled weight decay, `adan` is Adan, and `adamw_win` is AdamW with Win acceleration.
+    `adamw_sf`, `adan_sf` and `soap_sf` are schedule-free AdamW, Adan and SOAP. You can also name a
+    function that returns an optax optimizer, as `module:attribute`."""
     lr: NonNegative = 6e-4
     """The peak learning rate. It is not scaled with the batch size."""
 
@@ -34,26 +36,36 @@ class RuleOptions(GroupOptions):
     """Those that any rule accepts, so that a recipe still runs when its rule is changed."""
 
     beta1: Fraction = 0.9
-    """The decay of the first moment."""
+    """The decay rate of the gradient's first moment. In a schedule-free optimizer, it also sets the
+    point at which gradients are taken, and must be above 0. The default does not change with the
+    optimizer."""
     beta2: Fraction = 0.95
-    """The decay of the second moment. In Adan, that of the gradient's change."""
+    """The decay rate of the gradient's second moment. In `adan` and `adan_sf`, it is instead the
+    decay rate of the moving average of gradient differences. `sgd` and `soap_sf` do not use it."""
     eps: Positive = 1e-8
-    """Added to the root of the second moment."""
+    """A small constant that keeps an adaptive optimizer from dividing by zero when it divides by
+    the square root of the second moment."""
     momentum: Fraction = 0.9
-    """SGD's decay of the sum of past gradients."""
+    """The momentum of `sgd`. Other optimizers do not use it."""
     weight_decay: NonNegative = 0.05
-    """AdamW shrinks a weight by the rate times this. SGD, Adam and NAdam take it as L2."""
+    """The strength of weight decay. `sgd`, `adam` and `nadam` add it to the gradient as an L2
+    penalty, and the other built-in optimizers decouple it from the gradient, as AdamW does.
+    `soap_sf` decays only the tensors that it does not precondition."""
     no_decay: Several[str] = ("*.bias", "*embed", "*token", "*router.weight")
-    """Patterns for the PyTorch names of parameters that do not decay."""
+    """The parameters that are exempt from weight decay, as shell-style patterns that are matched
+    against their PyTorch names."""
     decay_vectors: bool = False
-    """Whether scalars and vectors decay."""
+    """Whether weight decay also applies to parameters with fewer than two axes, such as the weights
+    of normalisation layers. Parameters that match `no_decay` stay exempt."""
     clip_grad: NonNegative | None = 1.0
-    """The largest global norm of the gradient. None or 0 turns clipping off."""
+    """The global norm to which the gradient is clipped, as in PyTorch's `clip_grad_norm_`. None or
+    0 turns clipping off."""
 
 
 class ClippingOptions(RuleOptions):
     max_grad_norm: NonNegative = 0.0
-    """A second such limit, which Adan and `adamw_win` apply themselves. 0 turns it off."""
+    """The global norm to which `adan`, `adan_sf` and `adamw_win` clip the gradient inside the
+    optimizer, after `clip_grad` has been applied. 0 turns this second clipping off."""
 
     def clip(self, grads: Arrays) -> Arrays:
         if not self.max_grad_norm:

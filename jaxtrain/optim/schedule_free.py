@@ -19,11 +19,16 @@ from jaxtrain.schema import Count, NonNegative
 
 class ScheduleFreeOptions(RuleOptions):
     sf_warmup_steps: Count = 0
-    """The updates of a schedule-free rule's own ramp. In `adan_sf` it only weights the average."""
+    """The length, in updates, of the linear warm-up that is built into the schedule-free
+    optimizers. It applies on top of the schedule's warm-up. In `adan_sf` it changes only the
+    weighting of the schedule-free average, and not the step size."""
     sf_step_power: NonNegative = 0.0
-    """A schedule-free average weights each update by its number to this power."""
+    """The schedule-free average weights each update by its step number raised to this power. neosr
+    calls this option `r`."""
     sf_lr_power: NonNegative = 2.0
-    """It also weights each by the highest rate so far to this power."""
+    """The schedule-free average weights each update by the highest learning rate so far, raised to
+    this power. `soap_sf` uses the update's own learning rate instead. neosr calls this option
+    `weight_lr_power`."""
 
     @pydantic.model_validator(mode="after")
     def _check_beta1(self) -> Self:
@@ -34,7 +39,8 @@ class ScheduleFreeOptions(RuleOptions):
 
 class ScheduleFreeAdanOptions(ScheduleFreeOptions, AdanMomentOptions):
     schedule_free: bool = True
-    """False makes `adan_sf` step as `adan` does, while its state keeps the layout of `adan_sf`."""
+    """Whether `adan_sf` keeps a schedule-free average. If false, it updates the weights as `adan`
+    does, but its saved state keeps the format of `adan_sf`."""
 
 
 class AverageState(NamedTuple):

@@ -20,26 +20,41 @@ SCHEDULES = (
 
 class ScheduleOptions(CustomOptions):
     schedule: str = "cosine"
-    """cosine, constant, linear, step, multistep, exponential, cosine_annealing, cosine_by_epoch,
-    linear_by_epoch or your own."""
+    """The learning rate schedule after the warm-up. `cosine` and `linear` decay to
+    `min_lr_fraction` of `lr`, `cosine_by_epoch` and `linear_by_epoch` decay with one learning rate
+    per epoch, and `constant` stays at `lr`. `step`, `multistep`, `exponential` and
+    `cosine_annealing` are PyTorch's StepLR, MultiStepLR, ExponentialLR and CosineAnnealingLR. You
+    can also name a function that returns an optax schedule, as `module:attribute`."""
     schedule_unit: Literal["epoch", "update"] = "epoch"
-    """What `step`, `multistep`, `exponential` and `cosine_annealing` count."""
+    """Whether the schedules `step`, `multistep`, `exponential` and `cosine_annealing` advance once
+    per `epoch` or once per `update`. It is also the unit of `milestones`, `step_size` and
+    `half_period`."""
     milestones: Several[Count] = ()
-    """The epochs or updates, from 0, at whose start `multistep` multiplies the rate by `gamma`."""
+    """The epochs or updates, counted from 0, at whose start the `multistep` schedule multiplies the
+    learning rate by `gamma`."""
     step_size: Size | None = None
-    """The epochs or updates after which `step` multiplies the rate by `gamma`, again and again."""
+    """The number of epochs or updates between two decays of the `step` schedule, each of which
+    multiplies the learning rate by `gamma`. That schedule requires it."""
     gamma: Positive = 0.1
-    """The factor of `step` and `multistep`, and of `exponential` after every epoch or update."""
+    """The factor by which the `step` and `multistep` schedules multiply the learning rate at each
+    decay. The `exponential` schedule applies it after every epoch or update."""
     half_period: Size | None = None
-    """The epochs or updates in which `cosine_annealing` falls (`T_max`). The run by default."""
+    """The number of epochs or updates in which the `cosine_annealing` schedule falls to its
+    minimum, after which it rises again. PyTorch calls it `T_max`. None means the length of the
+    run."""
     epoch_length: Positive | None = None
-    """The updates that `cosine` and `linear` take an epoch to have. The true number by default."""
+    """The number of updates that the `cosine` and `linear` schedules assume in an epoch. It lets
+    you reproduce a DNW experiment that sets `epoch_len`. None means the true number."""
     warmup_fraction: Probability = 0.1
-    """The share of the run in which the rate rises to `lr`."""
+    """The fraction of the run that is spent on a linear warm-up of the learning rate. 0 turns the
+    warm-up off. It is ignored if `warmup_steps` or `warmup_epochs` is set."""
     warmup_steps: Count | None = None
-    """Replaces `warmup_fraction`: update i, counted from 1, has i / `warmup_steps` of `lr`."""
+    """The length of the warm-up in updates, which replaces `warmup_fraction`. During the warm-up,
+    update i, counted from 1, has the learning rate `lr` × i / `warmup_steps`."""
     min_lr_fraction: Probability = 0.05
-    """Where `warmup_fraction` starts, and the cosines and `linear` end, as a share of `lr`."""
+    """The learning rate at which the cosine and linear schedules end, as a fraction of `lr`. The
+    warm-up of `warmup_fraction` also starts at this learning rate, except with `cosine_by_epoch`
+    and `linear_by_epoch`."""
 
     @pydantic.model_validator(mode="after")
     def _check_schedule(self) -> Self:

@@ -12,7 +12,7 @@ from jaxtrain.optim.rule import Rule, RuleOptions
 
 class SGDOptions(RuleOptions):
     nesterov: bool = False
-    """Whether SGD looks ahead along its momentum."""
+    """Whether `sgd` uses Nesterov momentum. It requires a `momentum` above 0."""
 
     @pydantic.model_validator(mode="after")
     def _check_nesterov(self) -> Self:

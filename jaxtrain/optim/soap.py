@@ -32,13 +32,17 @@ _tensordot = partial(jnp.tensordot, precision="highest")
 
 class SoapOptions(ScheduleFreeOptions, PieceOptions):
     beta2_scale: NonNegative = 0.8
-    """At update t, SOAP's second moment decays by 1 − t to the power of minus this."""
+    """The exponent that sets the decay rate of the second moment in `soap_sf`. At update t, the
+    decay rate is `1 - t ** -beta2_scale`."""
     precondition_frequency: Size = 10
-    """The updates between two refreshes of SOAP's bases."""
+    """The number of updates between two refreshes of the eigenbases of `soap_sf`. A refresh takes
+    one QR decomposition for each preconditioned axis."""
     gradient_clip_val: NonNegative = 0.1
-    """SOAP clips each gradient's norm to this share of its parameter's. 0 turns that off."""
+    """`soap_sf` clips the norm of each parameter's gradient to this fraction of the parameter's own
+    norm. 0 turns this clipping off."""
     mars_gamma: NonNegative = 0.0
-    """The strength of SOAP's MARS correction, which adds the gradient's change. 0 turns it off."""
+    """The strength of the MARS correction in `soap_sf`, which adds a multiple of the difference
+    between the current and the previous gradient. 0 turns the correction off."""
 
 
 class SoapState(NamedTuple):

@@ -18,13 +18,16 @@ Shape = tuple[int, ...]
 
 class PieceOptions(RuleOptions):
     max_precond_dim: Size = 2048
-    """The longest axis that SOAP preconditions."""
+    """The length of the longest axis that `soap_sf` preconditions. For an axis of length n, the
+    optimizer stores two n × n matrices."""
     merge_dims: bool = True
-    """Whether SOAP merges a tensor's axes after the first, as far as `max_precond_dim` allows."""
+    """Whether `soap_sf` merges all axes of a tensor but the first, as far as `max_precond_dim`
+    allows. It uses PyTorch's layout, so a kernel of shape (64, 64, 3, 3) becomes (64, 576)."""
     split: bool = False
-    """Whether SOAP cuts a longer axis into pieces that it can precondition. Needs `merge_dims`."""
+    """Whether `soap_sf` splits an axis that is longer than `max_precond_dim` into pieces, and
+    preconditions each piece. It has an effect only together with `merge_dims`."""
     precondition_1d: bool = False
-    """Whether SOAP preconditions vectors too."""
+    """Whether `soap_sf` also preconditions parameters with a single axis, such as biases."""
 
 
 @dataclass(frozen=True)

@@ -13,9 +13,11 @@ from jaxtrain.schema import Positive
 
 class WinOptions(AdamOptions, ClippingOptions):
     acceleration: Literal["win2", "win", "none"] = "win2"
-    """Whether `adamw_win` takes two reckless steps beside the cautious one, or one, or none."""
+    """The kind of acceleration in `adamw_win`. Beside the ordinary AdamW step, `win` takes one
+    larger ("reckless") step and `win2` takes two. `none` gives plain AdamW."""
     reckless_steps: tuple[Positive, Positive] = (2.0, 8.0)
-    """Their rates, as multiples of `lr`."""
+    """The learning rates of the two reckless steps of `adamw_win`, as multiples of the scheduled
+    learning rate. With `acceleration=win`, only the first value is used."""
 
 
 class WinState(NamedTuple):

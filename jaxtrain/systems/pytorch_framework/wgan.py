@@ -35,7 +35,9 @@ _FILE_NAMES = {"critic_loss": "loss_d", "generator_loss": "loss_g"}
 
 class WGANData(ArraySettings):
     noise_size: Count = 100
-    """The size of a `source` of seeded noise, for data that have none. Images are then `target`."""
+    """The length of the noise vector that the generator takes as input if the data have no array
+    called `source`. The noise is uniform and seeded. With a value above 0, the images of an image
+    data set become the `target` that the generator learns to imitate."""
 
 
 class WGANSettings(ArrayTaskSettings):
@@ -45,13 +47,16 @@ class WGANSettings(ArrayTaskSettings):
     )
 
     n_critic: Size = 1
-    """The generator learns from every `n_critic`-th batch of an epoch, from the first."""
+    """The number of critic updates for each generator update. The critic trains on every batch, and
+    the generator on every `n_critic`-th batch of an epoch, starting with the first."""
     lambda_gp: NonNegative = 10.0
-    """The weight of the gradient penalty."""
+    """The weight of the gradient penalty in the critic's loss."""
     critic_lr_factor: Positive = 1.0
-    """The critic's learning rate over the generator's, which is `optimizer.lr`."""
+    """The critic's learning rate as a multiple of the generator's, which is `optimizer.lr`."""
     best_metric: str = "moment_error"
-    """The validation metric that picks the best checkpoint."""
+    """The validation metric that picks the best checkpoint. `moment_error` is the root mean square
+    difference between real and generated samples in the mean and standard deviation of each
+    element. `loss` is the critic's estimate of the Wasserstein distance."""
     model: ModelSettings = ModelSettings(name="wgan_gp")
     optimizer: OptimizerSettings = OptimizerSettings()
     data: WGANData = WGANData()

@@ -15,16 +15,20 @@ Kernel = Literal["linear", "gaussian"]
 
 class AttributeSettings(ImageSettings):
     attributes: str | None = None
-    """The labels to learn, from the source's: `Male,Bald`, or unions as in `pet=cat+dog,wolf`.
-    All by default, but the built-in digits get even, large, prime, loop and straight."""
+    """The labels to learn, as a list of the data's labels such as `Male,Bald`. An entry can also
+    define a new label as a union, as in `pet=cat+dog,wolf`. None means all labels, except that the
+    built-in digits get the labels even, large, prime, loop and straight."""
     drop_unlabelled: bool = False
-    """Leave the images that have none of the labels out of every split."""
+    """Whether to leave the images that have none of the labels out of every split."""
     sampler: Literal["shuffle", "minterms"] = "shuffle"
-    """`minterms` gives each batch equal shares of some minterms, drawn with replacement."""
+    """How training batches are drawn. `shuffle` goes through the data in a random order. `minterms`
+    picks `minterms_per_batch` minterms (distinct combinations of labels) for each batch, and draws
+    equally many images of each, with replacement."""
     minterms_per_batch: Size | None = None
-    """How many those are. The number of labels by default."""
+    """The number of minterms in each batch with `sampler=minterms`. None means the number of
+    labels."""
     cut_top: Fraction = 0.0
-    """The share of an image's rows that is cut off its top, before any other crop."""
+    """The fraction of an image's height that is cut off at the top, before any other crop."""
 
 
 class SubspacesSettings(Settings):
@@ -35,19 +39,29 @@ class SubspacesSettings(Settings):
     )
 
     kernel: Kernel = "linear"
-    """How embeddings are compared. Under `gaussian` the model has one more output, a scale."""
+    """The kernel with which embeddings are compared. `linear` is the dot product, and `gaussian` is
+    a Gaussian function of their distance. With `gaussian`, the model has one more output, which
+    scales the kernel in the loss."""
     dim_out: Size = 25
-    """The width of an embedding, where the model has a head. At least the number of labels."""
+    """The dimension of the embeddings, which should be at least the number of labels. A model
+    without a head, such as DINOv2, keeps its own dimension."""
     alpha: Probability = 0.99
-    """The weight of the embeddings' own nuclear norm, which the loss subtracts."""
+    """The weight of the nuclear norm of a batch's embeddings. The loss subtracts this term, which
+    keeps the embeddings from collapsing."""
     beta: NonNegative = 0.05
-    """The weight of their largest singular value, squared."""
+    """The weight of the squared largest singular value of a batch's embeddings. The loss adds this
+    term, which keeps the embeddings bounded."""
     support_size: Size = 512
-    """The most embeddings that a minterm of the gaussian kernel is fitted to, and keeps."""
+    """With the `gaussian` kernel, the largest number of embeddings that the subspace of one minterm
+    (a distinct combination of labels) is fitted to. These embeddings are stored in each
+    checkpoint."""
     train_metrics_every: Count = 50
-    """Updates between the batches that `train_accuracy` and `train_auprc` score. 0 scores none."""
+    """The number of updates between the training batches on which `train_accuracy` and
+    `train_auprc` are measured. 0 turns these metrics off."""
     refit_from: Operational[str | None] = None
-    """A data source. Minterms are fitted to its training split, in place of the saved ones."""
+    """A data source on whose training split the subspaces of the minterms are fitted again for
+    evaluation, prediction and retrieval. None uses the subspaces that are saved in the
+    checkpoint."""
     model: ModelSettings = ModelSettings(name="subspaces_resnet18")
     optimizer: OptimizerSettings = OptimizerSettings()
     data: AttributeSettings = AttributeSettings()

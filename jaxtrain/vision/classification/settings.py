@@ -19,13 +19,18 @@ FigureName = Literal[
 
 class ClassifiedImages(ImageSettings):
     norm: Norm | None = None
-    """In place of `mean` and `std`: `limits` to ±1, or the training part's own mean and one or
-    three of its deviations."""
+    """A normalisation to use instead of `mean` and `std`, or None to use those two. `threshold`
+    clips pixels to `limits` and maps that range to the range from −1 to 1. `standard` subtracts
+    each channel's mean and divides by its standard deviation, both measured on the training images.
+    `triple` subtracts the measured mean and divides by three standard deviations."""
     limits: tuple[float, float] = (0.0, 255.0)
-    """The pixel values that `threshold` clips to."""
+    """The lowest and the highest pixel value, on a scale from 0 to 255, to which `norm=threshold`
+    clips."""
     reduced_decoding: bool = False
-    """Decode a training JPEG at half its size or less, if its crop still fills the input. Without
-    it, the `fast` transforms do so only if the crop keeps twice the input's side."""
+    """Whether to decode a training JPEG at half its size or less whenever its crop is then still as
+    large as the model's input. This is faster, but changes the pixels slightly. If false, the
+    `fast` transforms decode at a reduced size only when the crop stays twice as large as the
+    input."""
 
     @pydantic.model_validator(mode="after")
     def _check_norm(self) -> Self:
@@ -43,21 +48,32 @@ class ClassificationSettings(Settings):
     inference_keys: ClassVar = ("model", "loss_weights", "data.bit_depth")
 
     label_smoothing: Fraction = 0.0
-    """The share of each training target that is spread over all classes."""
+    """The fraction of each training target that is spread evenly over all classes. In multi-label
+    classification, it moves each target towards one half. Validation uses no smoothing."""
     class_weights: str | None = None
-    """Weights in the training loss: `balanced`, or some classes by name, as in `cat=2,dog=0.5`."""
+    """The weight of each class in the training loss. `balanced` weights each class by the inverse
+    of its frequency, and a list such as `cat=2,dog=0.5` sets weights by name and leaves other
+    classes at 1. In multi-label classification, they weight each label's positive examples, like
+    PyTorch's `pos_weight`, and `balanced` is the ratio of negatives to positives. None weights all
+    classes equally."""
     loss_weights: str | None = None
-    """Weights of the loss's parts by name or pattern, as in `class_loss=2,*wiring_cost=0.5`."""
+    """The weights of the terms of the loss, by name or by shell-style pattern, as in
+    `class_loss=2,*wiring_cost=0.5`. A term that is not listed has the weight 1."""
     mixup: NonNegative = 0.0
-    """The α of mixup's Beta(α, α). 0 turns it off."""
+    """The α of the Beta(α, α) distribution from which mixup draws its mixing ratio. 0 turns mixup
+    off."""
     cutmix: NonNegative = 0.0
-    """The α of cutmix. With both on, each batch gets one of them at even odds."""
+    """The α of the Beta(α, α) distribution from which CutMix draws its mixing ratio. 0 turns CutMix
+    off. If mixup is on too, each mixed batch gets one of the two with equal probability."""
     mix_prob: Probability = 1.0
-    """The share of batches that are mixed."""
+    """The probability that mixup or CutMix is applied to a batch."""
     metrics: Operational[Several[Metric]] = ("accuracy", "attn_entropy")
-    """What is logged beside the losses."""
+    """The metrics that are logged in addition to the losses. `accuracy` is the top-1 accuracy in
+    percent, or in multi-label classification the percentage of correct yes-or-no decisions.
+    `attn_entropy` is the entropy of each block's attention, which the TopoMoE models report."""
     top_k: Operational[Several[Size]] = ()
-    """For each k, `top{k}_accuracy` is logged: how often a label is among the k highest outputs."""
+    """The values of k for which the top-k accuracy is logged. For example, 5 adds the metric
+    `top5_accuracy`."""
     figures: Operational[Several[FigureName]] = (
         "image_grid",
         "attention_maps",
@@ -65,7 +81,11 @@ class ClassificationSettings(Settings):
         "expert_maps",
         "feature_maps",
     )
-    """What is drawn beside the curves, as far as the model has it."""
+    """The figures that are drawn in addition to the training curves, if the model supports them.
+    `image_grid` shows images with their labels and predictions, `attention_maps` the attention of
+    each block's first head, and `feature_maps` the cosine similarity between positions. `pool_maps`
+    and `expert_maps` show TopoMoE's pooling weights and expert assignments, and `adjacency` shows
+    the edges of a DNW graph."""
     model: ModelSettings = ModelSettings(name="topomoe_tiny_2s_patch16_128")
     optimizer: OptimizerSettings = OptimizerSettings()
     data: ClassifiedImages = ClassifiedImages()

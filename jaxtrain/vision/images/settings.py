@@ -14,44 +14,63 @@ Filter = Literal["bicubic", "bilinear", "nearest", "lanczos"]
 
 class ImageSettings(SourceSettings):
     image_size: Size | None = None
-    """The side of the model's input. The model's `img_size` by default, or else 224."""
+    """The height and width of the model's input, in pixels. None means the model's `img_size`, or
+    224 if the model has no such option. If the model has that option, set `model.img_size`
+    instead."""
     transforms: Literal["fast", "pillow"] = "fast"
-    """`fast` crops with SIMD code and then augments on the devices. `pillow` does all on the host,
-    as timm does. Both draw from one distribution, and evaluation always uses Pillow."""
+    """The implementation of the training transforms. `fast` crops with SIMD code on the host, and
+    then flips and jitters on the devices. `pillow` crops, flips and jitters with Pillow on the
+    host, as timm does. Both draw from the same distribution, and evaluation always uses Pillow."""
     train_crop: TrainCrop = "resized"
-    """`resized` is timm's crop, `resized_swapped` early torchvision's, and `padded` a shift."""
+    """The random crop of training images. `resized` is timm's random resized crop.
+    `resized_swapped` is the variant of early torchvision, which swaps the width and height of half
+    the crops. `padded` resizes the central square of the image and shifts it at random, as is usual
+    for CIFAR."""
     padding: Count = 4
-    """The most pixels by which `padded` shifts an image. Black fills the gap."""
+    """The largest number of pixels by which `train_crop=padded` shifts an image in each direction.
+    The gap is filled with black."""
     scale: tuple[Positive, Positive] = (0.5, 1.0)
-    """The range of a training crop's share of the image."""
+    """The smallest and the largest area of a random resized crop, as fractions of the image's
+    area."""
     ratio: tuple[Positive, Positive] = (3 / 4, 4 / 3)
-    """The range of a training crop's width over its height."""
+    """The smallest and the largest aspect ratio (width divided by height) of a random resized
+    crop."""
     hflip: Probability = 0.0
-    """The probability of a horizontal flip."""
+    """The probability that a training image is flipped horizontally."""
     auto_augment: str | None = None
-    """RandAugment as timm writes it, such as `rand-m9-mstd0.5-inc1`, or `trivial` for
-    TrivialAugment. It runs on the host, after the crop and the flip."""
+    """The augmentation policy: a RandAugment string in timm's format, such as
+    `rand-m9-mstd0.5-inc1`, or `trivial` for TrivialAugment. It runs on the host, after the crop and
+    the flip. None applies no policy."""
     color_jitter: NonNegative | None = None
-    """Brightness, contrast and saturation are each multiplied by a factor within 1 ± this."""
+    """The strength of colour jitter. With a strength of s, the brightness, contrast and saturation
+    are each multiplied by a random factor between 1 − s and 1 + s. None or 0 turns it off."""
     erasing: Probability = 0.0
-    """The probability that random erasing covers part of a training image."""
+    """The probability that random erasing is applied to a training image."""
     erasing_mode: Literal["pixel", "rand", "const"] = "pixel"
-    """What covers it: noise, one random colour, or the mean colour."""
+    """What random erasing fills a rectangle with. `pixel` is Gaussian noise, `rand` is one random
+    colour, and `const` is the mean colour."""
     erasing_count: Size = 1
-    """The most rectangles that are erased from one image."""
+    """The largest number of rectangles that random erasing removes from one image."""
     crop_pct: Annotated[float, pydantic.Field(gt=0, le=1)] = 0.875
-    """The share of the short side that evaluation keeps."""
+    """The fraction of an image's short side that the centre crop keeps in evaluation, as in
+    timm."""
     crop_mode: Literal["center", "center_floor", "squash"] = "center"
-    """Before that crop, `center` keeps the image's proportions and `squash` makes it square.
-    `center_floor` is `center` with an odd margin rounded down, as in transformers."""
+    """How an image is resized before the centre crop in evaluation. `center` keeps its aspect
+    ratio, and `squash` makes it square. `center_floor` also keeps the aspect ratio, but rounds the
+    crop's offset down, as the transformers library does."""
     interpolation: Filter = "bicubic"
-    """The filter of every resize."""
+    """The filter with which images are resized: `bicubic`, `bilinear`, `nearest` or `lanczos`. It
+    also applies in training unless `train_interpolation` is set."""
     train_interpolation: Literal[Filter, "random"] | None = None
-    """Replaces it in training. `random` draws bilinear or bicubic each time, as timm does."""
+    """The filter with which training images are resized: `bicubic`, `bilinear`, `nearest` or
+    `lanczos`. `random` chooses between bilinear and bicubic each time, as timm does. None means the
+    value of `interpolation`."""
     mean: Several[float] | None = None
-    """Subtracted from pixels in [0, 1]: one value, or one a channel. ImageNet's by default."""
+    """The mean that is subtracted from pixels, on a scale from 0 to 1: one value, or one for each
+    channel. None means ImageNet's."""
     std: Several[Positive] | None = None
-    """Divides them afterwards, likewise."""
+    """The standard deviation that pixels are divided by, on a scale from 0 to 1: one value, or one
+    for each channel. None means ImageNet's."""
 
     @property
     def flips_on_host(self) -> bool:
