@@ -13,13 +13,23 @@ class ReportedError(Exception):
 
 
 class UsageError(ReportedError, ValueError):
-    """A user's mistake. The message names the file or key, the cause and the remedy."""
+    """A problem with the config, the arguments or the input files, which the user can fix.
+
+    The message names the file or key, the cause and the remedy. Raise it from your own task to
+    report such a problem: a command prints the message without a traceback, and exits with
+    status 2. It is a subclass of `ValueError`.
+    """
 
     exit_status = 2
 
 
 class DivergedError(ReportedError, FloatingPointError):
-    """The loss, the gradients or the weights stopped being finite."""
+    """Training diverged: the loss, the gradients or the weights became NaN or infinite.
+
+    It is also raised when a layer reports a numerical failure of its own. Weights that are not
+    finite are never saved, so the earlier checkpoints are intact. A command exits with status 3.
+    It is a subclass of `FloatingPointError`.
+    """
 
     exit_status = 3
 
@@ -31,7 +41,12 @@ class SaveError(ReportedError):
 
 
 class StoppedError(ReportedError):
-    """A signal asked for a stop, and the run was saved."""
+    """The run was stopped early on request, by a signal such as SIGTERM or by a callback.
+
+    Any progress has been saved in a checkpoint, so repeating the command or the call resumes the
+    run. A callback can raise this error to make the run save and stop. A command exits with
+    status 75.
+    """
 
     exit_status = 75  # EX_TEMPFAIL: try again
 

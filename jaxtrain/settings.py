@@ -33,193 +33,313 @@ class DataSettings(Options):
     """The keys that describe the run's own source, and so do not apply to another."""
 
     source: str = "digits"
-    """A path, whose kind is detected, or the name of a built-in data set."""
+    """The data to train on: the path of a folder or a file, whose format is detected, or the name
+    of a built-in data set such as `digits`. Tasks that read labelled images also accept
+    `tfds/NAME`, `hfds/OWNER/NAME` and `module:function`."""
     train_split: str = "train"
-    """The split to train on."""
+    """The name of the split to train on."""
     val_split: str | None = "val"
-    """The split to validate on. None turns validation off."""
+    """The name of the split to validate on. None turns validation off."""
     test_split: Operational[str | None] = None
-    """A further split that is scored at each validation, and has no say in which is the best."""
+    """The name of a test split, which is scored at every validation. Test scores are only logged,
+    and never used to choose the best checkpoint. None means that no test split is scored."""
     allow_overlap: bool = False
-    """Also score samples that were trained on, and accept groups that two splits share."""
+    """Allow the validation and test data to overlap with the training data. By default, samples
+    that the model was trained on are left out of the scores, and it is an error if a group (such as
+    a patient) appears both in the training split and in another split."""
     epoch_repeats: Size = 1
-    """How many times an epoch holds each example."""
+    """The number of times that each training example appears in one epoch. Raise it to get longer
+    epochs from a small data set."""
     aug_repeats: float = pydantic.Field(default=1.0, ge=1)
-    """Repeated augmentation: the copies of each example in a batch, which are augmented apart.
-    An epoch keeps its length, and so has fewer different examples."""
+    """Repeated augmentation, as in timm's `--aug-repeats`: the number of copies of each example in
+    a batch, each augmented independently. An epoch keeps its number of updates, so it covers fewer
+    distinct examples. 1 turns repeated augmentation off."""
     threads: Operational[Size | None] = None
-    """Threads that load batches, in each worker. By default they follow from the cores."""
+    """The number of threads that load batches in each worker process, or in the training process if
+    there are no workers. None means one thread in each worker, and without workers 4 to 16 threads,
+    depending on the machine."""
     workers: Operational[Count | None] = None
-    """Processes that load batches. With 0 the threads run in the trainer's process. By default a
-    command that trains on GPUs starts one for each free core."""
+    """The number of worker processes that load batches, like `num_workers` in PyTorch. With 0,
+    batches are loaded by threads of the training process. With None, the training command starts up
+    to one worker for each free CPU core when it feeds images to GPUs, and no workers when it trains
+    on CPUs or when you call `jaxtrain.train` from Python."""
     prefetch: Operational[Size] = 2
-    """Batches that wait on the devices."""
+    """The number of batches that are copied to the devices ahead of the update that uses them."""
 
 
 class FinetuneSettings(Options):
     new_head: bool = False
-    """Start the last linear layer afresh, for other classes than the weights were trained on."""
+    """Reinitialise the classifier head (the last linear layer) instead of loading it from
+    `init_from`. Use this when your classes differ from the classes that the weights were trained
+    on."""
     resample_positions: bool = False
-    """Interpolate position tables to the model's grid, for another image size."""
+    """Interpolate the loaded position embeddings to the model's grid of patches. Use this when your
+    image size differs from the size that the weights were trained at."""
     adapt_channels: bool = False
-    """Sum or spread the first convolution's kernel, between colour and grey images."""
+    """Convert the loaded weights of the first convolution between three input channels and one. Use
+    this to fine-tune a colour model on greyscale images, or a greyscale model on colour images."""
     partial: bool = False
-    """Load the tensors that fit, and start the others afresh."""
+    """Load only the tensors whose names and shapes match the model, and initialise the rest of the
+    model from scratch. By default, a missing, extra or differently shaped tensor is an error."""
     prefix: str | None = None
-    """What stands before the model's names in a file with several copies, such as `teacher`."""
+    """The prefix of the model's tensor names in a file that holds several copies of the model, such
+    as `teacher`. With None, the model is found automatically if the file holds only one copy."""
     rewind_to: str | None = None
-    """A second source, whose weights replace those of `init_from`. The masks of those stay."""
+    """A second source of weights, for lottery-ticket experiments with sparse models. The run takes
+    its weights from this source, and keeps only the sparsity masks from `init_from`. It accepts the
+    same kinds of source as `init_from`."""
     freeze: Several[str] = ()
-    """Patterns for the PyTorch names of the modules or tensors that training leaves alone."""
+    """The modules or tensors to freeze, as PyTorch names with optional wildcards, such as
+    `stages.0` or `*.attn`. Frozen parameters get no gradient and no weight decay. A frozen batch
+    norm layer also stops updating its running statistics, and normalises with them as it does in
+    evaluation."""
     unfreeze: Several[str] = ()
-    """Exceptions to `finetune.freeze`."""
+    """The modules or tensors that are trained even though they match `finetune.freeze`, as PyTorch
+    names with optional wildcards. For example, freeze `*` and unfreeze `fc` to train only the head
+    of a ResNet."""
 
 
 class Settings(Options):
+    """The settings that every task has, such as `epochs`, `batch_size` and `seed`.
+
+    To give your own task further settings, subclass this class, add fields with types and
+    defaults, and assign the subclass to the task's `Settings` attribute. Each field becomes a
+    config key, which `--config.KEY=VALUE` can override. The task reads the values from
+    `self.settings`.
+
+    This is an immutable pydantic model. An unknown key or an invalid value in a config raises
+    `UsageError` before training starts.
+    """
+
     lower_is_better: ClassVar[tuple[str, ...]] = ("loss", "error")
-    """Words in the names of the metrics that `best_mode` auto minimises."""
+    """With `best_mode` set to `auto`, a metric is minimised if its name contains one of these
+    words."""
 
     required: ClassVar[Mapping[str, Any]] = {}
-    """Stand-ins for the keys that a run must set, for commands that only read the data."""
+    """Placeholder values for the keys that a training run must set. Commands that only read the
+    data use them, so that the user need not give those keys."""
 
     inference_keys: ClassVar[tuple[str, ...]] = ()
-    """The keys and groups that an exported model needs. By default, those that the task adds."""
+    """The keys and groups of settings that are stored with an exported model. If this is empty, the
+    settings that the task adds to `Settings` are stored."""
 
     task: str
-    """A built-in task, or `module:Class`."""
+    """The task to train: the name of a built-in task, such as `classification`, or your own
+    subclass of `jaxtrain.Task`, written as `module:Class`."""
     name: Operational[str | None] = None
-    """The run's name, which starts its default folder's. The recipe's name by default."""
+    """The name of the run. Without `--workdir`, the run folder is called `NAME-HASH`, where the
+    hash covers the settings that affect results. None means the name of the config file."""
     desc: Operational[str | None] = None
-    """A description for the log, the summary and wandb."""
+    """A free-text description of the run, which is copied to the log, `summary.json` and Weights &
+    Biases."""
     out_dir: Operational[str] = "runs"
-    """Where default run folders go."""
+    """The folder in which run folders are created when `--workdir` is not given."""
     seed: int = pydantic.Field(42, ge=0, lt=2**32)
-    """Decides the initial weights, the data order, augmentation and dropout."""
+    """The random seed for the initial weights, the order of the data, augmentation and dropout."""
     epochs: Size | None = 100
-    """The length of the run, unless `steps` is set."""
+    """The length of the run in epochs. It is ignored if `steps` is set."""
     steps: Size | None = None
-    """The length of the run in updates."""
+    """The length of the run in updates (optimizer steps). If it is set, it takes precedence over
+    `epochs`."""
     batch_size: Size = 256
-    """Examples per update, over all devices and accumulation steps."""
+    """The global batch size: the number of examples in one update, summed over all devices and all
+    gradient accumulation steps. It must be divisible by the number of devices times
+    `accum_steps`."""
     device_batch_size: Size | None = None
-    """Examples per update on each device. If set, it is multiplied out to `batch_size`."""
+    """The number of examples in one update on each device, summed over all gradient accumulation
+    steps. If it is set, `batch_size` becomes this value times the number of devices, and the run
+    stores only that product."""
     eval_batch_size: Operational[Size | None] = None
-    """`batch_size / accum_steps` by default. It is rounded up to a multiple of the devices."""
+    """The global batch size for validation and evaluation, which is rounded up to a multiple of the
+    number of devices. None means `batch_size / accum_steps`."""
     accum_steps: Size = 1
-    """The number of parts in which a batch passes through the model."""
+    """The number of gradient accumulation steps. Each batch is divided into this many
+    micro-batches, whose gradients are averaged for one update. This saves memory, and does not
+    increase `batch_size`."""
     precision: Literal["float32", "bfloat16", "float16"] = "float32"
-    """The type that layers compute in during training. Weights and evaluation stay in float32."""
+    """The floating-point type that layers compute in during training. `bfloat16` and `float16`
+    select mixed precision, and `float16` also turns on dynamic loss scaling. The stored weights and
+    all evaluation stay in `float32`."""
     loss_scale: Positive = 65536.0
-    """The first loss scale under float16."""
+    """The initial loss scale when `precision` is `float16`. As in PyTorch's `GradScaler`, an update
+    whose gradients overflow is skipped and halves the scale, and 2,000 updates without an overflow
+    double it."""
     matmul_precision: Literal["default", "high", "highest"] = "default"
-    """For float32 products. `default` and `high` allow TF32 on GPUs; `highest` does not."""
+    """The precision of float32 matrix multiplications and convolutions. `default` and `high` let
+    NVIDIA GPUs use the faster TF32 format, and `highest` forces full float32."""
     deterministic: Operational[bool] = False
-    """Use only GPU kernels that repeat their results exactly. They are slower."""
+    """Use only deterministic GPU kernels, so that repeating a run gives exactly the same results.
+    Deterministic kernels are slower."""
     kernels: Operational[Literal["fused", "plain", "interpreted"]] = "fused"
-    """`fused` trains with fused attention and norms on NVIDIA GPUs, and `plain` turns them off.
-    `interpreted` runs them slowly on any device, to test them."""
+    """Which implementation of attention and normalisation layers is used in training. `fused` uses
+    fused kernels on NVIDIA GPUs, and ordinary JAX operations on other devices. `plain` always uses
+    ordinary JAX operations. `interpreted` runs the fused kernels in a slow interpreter on any
+    device, and is meant for testing them."""
     cpu_tuning: Operational[bool] = True
-    """On CPUs, use jaxtrain's faster forms of some operations, and its allocator settings."""
+    """On CPUs, use jaxtrain's faster implementations of some operations, such as convolutions and
+    pooling, and its settings for the memory allocator. This has no effect on GPUs."""
     sharding: Operational[Literal["data", "fsdp"]] = "data"
-    """`data` copies the state to each device; `fsdp` divides it among them."""
+    """How the parameters, the optimizer state and the EMA weights are placed on the devices. `data`
+    is plain data parallelism, with a full copy on every device. `fsdp` (fully sharded data
+    parallelism) divides them among the devices to save memory."""
     fsdp_devices: Operational[Size | None] = None
-    """How many devices share one copy of the state under `fsdp`. Those of one host by default."""
+    """The number of devices among which one copy of the parameters and optimizer state is divided
+    when `sharding` is `fsdp`. It must divide the total number of devices. None means the devices of
+    one host."""
     remat: Operational[bool] = False
-    """Recompute each block's activations in the backward pass, to save memory."""
+    """Use gradient checkpointing (rematerialisation): recompute the activations of each block in
+    the backward pass instead of storing them. This saves memory at the cost of extra
+    computation."""
     ema_decay: Fraction = 0.0
-    """The decay of a moving average of the weights, scored as `ema_*`. 0 keeps none."""
+    """The decay of an exponential moving average (EMA) of the weights, such as 0.999. Validation
+    then also scores the EMA weights, and logs their metrics as `ema_*` (but see `prefer_ema`). 0
+    turns the EMA off."""
     ema_warmup: bool = True
-    """Cap the decay at (1 + t) / (10 + t), so that the average leaves the initial weights."""
+    """Limit the EMA decay to (1 + t) / (10 + t) after t updates, so that the EMA weights move away
+    from the initial weights quickly at the start of training."""
     ema_start: Count = 0
-    """The number of updates after each of which the average is simply set to the weights."""
+    """The number of updates before EMA averaging begins. Until then, the EMA weights are a copy of
+    the current weights."""
     average_statistics: bool = True
-    """The moving average and a schedule-free one have batch-norm statistics of their own."""
+    """Keep separate batch norm running statistics for the EMA weights, and for the averaged weights
+    of a schedule-free optimizer. If this is off, both are evaluated with the running statistics of
+    the weights that are being trained."""
     prefer_ema: bool = False
-    """Validate, draw and predict with the average alone, if there is one."""
+    """Use only the EMA weights for validation, figures and prediction, and log their metrics
+    without the `ema_` prefix. This has no effect if `ema_decay` is 0."""
     init_from: str | None = None
-    """The first weights: a run, a checkpoint, a PyTorch or safetensors file, or `hf://OWNER/NAME`."""
+    """Where to load the initial weights from: a run folder, a checkpoint folder, a PyTorch or
+    safetensors file, or a Hugging Face model written as `hf://OWNER/NAME`. With None, the model
+    keeps its own initialisation."""
     init_resumes: Operational[bool] = False
-    """A new run also takes the optimizer state and step of that file, as `jaxtrain import` does."""
+    """Continue the training that the `init_from` file belongs to: a new run also loads the file's
+    optimizer state and step count, as `jaxtrain import` does. By default, only the weights are
+    loaded."""
     init_weights: Literal["raw", "ema"] = "raw"
-    """Which set `init_from` and `jaxtrain import` take, of a source that has a moving average."""
+    """Which weights `init_from` and `jaxtrain import` load from a source that also has EMA weights.
+    `raw` loads the ordinary trained weights, and `ema` loads the EMA weights."""
     log_every: Operational[Size] = 10
-    """Updates between training rows."""
+    """The number of updates between two logs of the training metrics."""
     eval_every: Operational[Count | None] = None
-    """Updates between validations. One epoch by default; 0 means only at the end."""
+    """The number of updates between validations. 0 validates only at the end of the run, and None
+    leaves the interval to `eval_epochs`."""
     eval_epochs: Operational[Count] = 1
-    """The same in epochs, while `eval_every` is not set."""
+    """The number of epochs between validations. 0 validates only at the end of the run. It is
+    ignored if `eval_every` is set."""
     eval_first: Operational[bool] = False
-    """Also validate before the first update."""
+    """Also validate the initial weights, before the first update."""
     checkpoint_every: Operational[Count | None] = None
-    """Updates between checkpoints, likewise. A new best is always saved."""
+    """The number of updates between regular checkpoints. 0 saves a regular checkpoint only at the
+    end of the run, and None leaves the interval to `checkpoint_epochs`. A checkpoint is also saved
+    whenever validation gives a new best score."""
     checkpoint_epochs: Operational[Count] = 1
-    """The same in epochs, while `checkpoint_every` is not set."""
+    """The number of epochs between regular checkpoints. 0 saves a regular checkpoint only at the
+    end of the run. It is ignored if `checkpoint_every` is set."""
     figure_every: Operational[Count | None] = None
-    """Updates between figures. 0 means only at the end."""
+    """The number of updates between two drawings of the run's figures. 0 draws them only at the end
+    of the run, and None leaves the interval to `figure_epochs`."""
     figure_epochs: Operational[Count] = 5
-    """The same in epochs, while `figure_every` is not set."""
+    """The number of epochs between two drawings of the run's figures. 0 draws them only at the end
+    of the run. It is ignored if `figure_every` is set."""
     keep_checkpoints: Operational[Count] = 2
-    """How many of the latest checkpoints stay, beside the best. 0 keeps all."""
+    """The number of most recent checkpoints to keep. The best checkpoint is kept as well, and older
+    ones are deleted. 0 keeps every checkpoint."""
     keep_initial: Operational[bool] = False
-    """Also save the state before the first update, and keep it as `checkpoints/0`."""
+    """Also save a checkpoint before the first update, as `checkpoints/0`. It is kept whatever the
+    value of `keep_checkpoints`."""
     best_metric: str = "loss"
-    """The validation metric that picks the best checkpoint."""
+    """The name of the validation metric that is used to choose the best checkpoint, and for early
+    stopping."""
     best_mode: Literal["auto", "min", "max"] = "auto"
-    """`auto` minimises a loss, an error, `dists` and `kernel_between`, and maximises the rest."""
+    """Whether the best checkpoint is the one with the lowest `best_metric` (`min`) or the highest
+    (`max`). `auto` minimises a metric whose name contains `loss` or `error`, as well as `dists` in
+    super-resolution and `kernel_between` in subspaces, and maximises every other metric."""
     patience: Operational[Size | None] = None
-    """Early stopping: the run ends after this many validations in a row without a new best."""
+    """Early stopping: end the run after this many consecutive validations that do not improve on
+    the best `best_metric`. None turns early stopping off. It cannot be combined with `folds`,
+    `bags` or `boost_epochs`."""
     tensorboard: Operational[bool] = True
-    """Write TensorBoard events."""
+    """Write TensorBoard event files to the run folder."""
     wandb: Operational[bool] = False
-    """Log to Weights & Biases."""
+    """Log the metrics and the settings to Weights & Biases."""
     wandb_figures: Operational[bool] = False
-    """Also send wandb the figures, which show images from your data."""
+    """Also upload the run's figures when `wandb` is on. This is a separate setting because figures
+    can show images from your data."""
     project: Operational[str] = "jaxtrain"
-    """The wandb project."""
+    """The name of the Weights & Biases project to log to."""
     peak_tflops: Operational[Positive | None] = None
-    """One device's peak rate, for an accelerator that the built-in table lacks."""
+    """The peak throughput of one device in TFLOP/s, which is used to compute the logged
+    `peak_share` metric. None looks the device up in a built-in table of GPUs, so set it only for an
+    accelerator that is not in that table."""
     stall_timeout: Operational[Count] = 1800
-    """Seconds for which a job of several processes may stand still before it fails. 0 waits for
-    ever."""
+    """The number of seconds for which a job with several processes may make no progress before it
+    is stopped with an error. 0 means no limit."""
     evaluate_only: bool = False
-    """Validate the weights of `init_from` once, in place of training. Nothing is written."""
+    """Validate the weights in `init_from` once instead of training. No run folder is written."""
     debug: bool = False
-    """Run one batch of each phase: training, validation, figures and a checkpoint."""
+    """Run a quick check of the whole pipeline instead of a full run: one training update, one
+    validation batch, the figures and a checkpoint."""
     folds: Count = 0
-    """Cross-validate: train this many models, each without one part of the data. 0 trains one."""
+    """The number of folds for k-fold cross-validation. One model is trained for each fold, and is
+    validated on the samples that the fold holds out instead of on `data.val_split`. 0 turns
+    cross-validation off."""
     fold_kind: Literal["auto", "stratified", "grouped", "contiguous"] = "auto"
-    """Cut shuffled parts with the classes' proportions, ranges of groups, or ranges of samples.
-    `auto` takes the first of these that the data allow, and so never divides a group."""
+    """How samples are assigned to folds. `stratified` shuffles the samples, keeps the class
+    proportions in every fold, and keeps each group (such as a patient) in one fold. `grouped` gives
+    each fold a consecutive range of groups, and `contiguous` a consecutive range of samples. `auto`
+    is `stratified` if the data have labels, otherwise `grouped` if they have groups, and otherwise
+    `contiguous`."""
     fold_groups: Size | None = None
-    """Take the samples to be this many consecutive groups of one size, which folds keep whole."""
+    """Treat the samples as this many consecutive groups of equal size, and never divide a group
+    between folds. None uses the groups that the data define, if there are any."""
     fold_seed: int = pydantic.Field(0, ge=0, lt=2**32)
-    """Decides the shuffle of stratified folds."""
+    """The random seed that shuffles the samples for stratified folds."""
     fold_split: str | None = None
-    """The split that folds are cut from, such as `all`. The training split by default."""
+    """The split that is divided into folds. `all` pools every split of the source, and None means
+    `data.train_split`."""
     fold: Size | None = None
-    """Train only this fold, from 1, as an ordinary run."""
+    """Train only the fold with this number, counted from 1, as an ordinary single run. Use it to
+    train the folds as parallel jobs. None trains all folds, one after another."""
     bags: Count = 0
-    """Bagging: train this many models, each on its own draw with replacement, and average them."""
+    """The number of models in a bagging ensemble. Each model (a bag) is trained on its own
+    bootstrap sample of the training data, drawn with replacement, and the models' predictions are
+    averaged. 0 turns bagging off."""
     bag_size: Size | None = None
-    """The samples in a draw. As many as there are by default."""
+    """The number of samples that are drawn, with replacement, for each bag. None draws as many as
+    there are training samples."""
     bag: Size | None = None
-    """Train only this bag, from 1, as an ordinary run. In a whole run, `seed` rises by bag."""
+    """Train only the bag with this number, counted from 1, as an ordinary single run that uses
+    `seed` unchanged. None trains all bags, one after another, and gives bag b the seed `seed` + b −
+    1."""
     boost_epochs: Count = 0
-    """Boosting: the epochs in a round, after which the examples are weighted anew. 0 is off."""
+    """The number of epochs in one round of boosting. After each round, the training examples are
+    reweighted so that the ones the model gets wrong count more, and the predictions of the rounds
+    are averaged. 0 turns boosting off."""
     ensemble_keys: Several[str] = ()
-    """The predictions that bags or rounds average. All that are fractions by default."""
+    """The names of the predicted arrays, such as `scores`, that are averaged over bags or over
+    rounds of boosting. By default, all floating-point predictions are averaged."""
     noise_passes: Operational[Count] = 0
-    """The noise test: evaluations of the last step, of which all but the first add noise."""
+    """The number of evaluation passes in the noise test, which measures robustness to noisy inputs
+    at the end of the run. The first pass is clean, and every further pass adds Gaussian noise to
+    the inputs. 0 and 1 turn the test off."""
     noise_inputs: Operational[Several[str]] = ()
-    """The arrays of a batch that get it, once normalised. `image`, `source` or `lq` by default."""
+    """The names of the arrays in a batch to which the noise test adds noise, after they have been
+    normalised. By default, noise is added to whichever of `image`, `source` and `lq` the batch
+    has."""
     noise_std: Operational[Positive] = 0.1 / 3
-    """Its standard deviation."""
+    """The standard deviation of the Gaussian noise in the noise test, in the units of the
+    normalised inputs."""
     save_predictions: Operational[FileFormat | None] = None
-    """Write each sample's outputs on the validation and test splits, with regular checkpoints."""
+    """Save the model's predictions for every validation and test sample at each regular checkpoint,
+    in `outputs/predictions/`. `npz` writes NumPy files and `mat` writes MATLAB files. With None,
+    predictions are saved only where folds, ensembles or the noise test need them."""
     save_losses: Operational[FileFormat | None] = None
-    """Write the scalars of every batch, in a file for each epoch."""
+    """Save the loss and the other training metrics of every batch, with one file for each epoch in
+    `outputs/losses/`. `npz` writes NumPy files, `mat` writes MATLAB files, and None writes no
+    files."""
     callbacks: Several[str] = ()
-    """Your own `jaxtrain.Callback` classes or objects, each as `module:attribute`."""
+    """Your own callbacks, each written as `module:attribute`. An attribute is a subclass of
+    `jaxtrain.Callback` or an instance of one."""
     finetune: FinetuneSettings = FinetuneSettings()
     data: DataSettings = DataSettings()
 

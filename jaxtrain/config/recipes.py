@@ -20,7 +20,21 @@ from jaxtrain.systems import provided
 
 
 def default_config(task: str) -> ConfigDict:
-    """Every key of a task with its default. Recipes start from this."""
+    """Return a config that has every setting of a task at its default value.
+
+    A recipe's `get_config()` starts from this config, and changes the values that it needs.
+
+    Args:
+        task: The name of a built-in task, such as `classification`, or your own subclass of
+            `jaxtrain.Task`, written as `module:Class`.
+
+    Returns:
+        An ml-collections `ConfigDict`. It is locked, so assigning to a mistyped key raises an
+        error. Groups such as `model` accept new keys, because their options depend on the model.
+
+    Raises:
+        UsageError: The task is unknown, or cannot be imported.
+    """
     return to_config(defaults_of(find_task(task).Settings) | {"task": task})
 
 
@@ -36,15 +50,28 @@ def to_config(values: Mapping[str, Any]) -> ConfigDict:
 def load_config(
     recipe: str, overrides: Mapping[str, Any] | None = None, *, trust_code: bool = False
 ) -> ConfigDict:
-    """The config that `--config=RECIPE --config.KEY=VALUE ...` stands for.
+    """Load a config and apply overrides, as `--config=RECIPE --config.KEY=VALUE ...` does.
+
+    If `init_from` names a Hugging Face model, the config also takes that model's architecture and
+    preprocessing, except where you have set them yourself.
 
     Args:
-        recipe: `FILE` or `FILE:variant`. `configs/NAME.py` is also found inside the package.
-            An original's option file, or the `config.json` of a run, works too, and so does
-            `MODEL.json,DATA.json,RUN.json`.
-        overrides: Values by dotted key. Strings are read as on the command line.
-        trust_code: Let the `config.json` of a run that you did not make on this machine import
-            the modules that it names.
+        recipe: The path of a Python recipe, as `FILE` or `FILE:variant`. The built-in recipes,
+            `configs/NAME.py`, are found from any working directory. It may also be the
+            `config.json` of a run, a YAML, TOML or JSON file of jaxtrain's settings, an option
+            file of a supported PyTorch project, or the three files of PyTorch-Project-Framework,
+            written as `MODEL.json,DATA.json,RUN.json`.
+        overrides: New values by dotted key, such as `{"optimizer.lr": 1e-3}`. A string value is
+            parsed as it would be on the command line.
+        trust_code: Allow the `config.json` of a run that you did not make on this machine to
+            import the Python modules that it names. Importing a module runs its code.
+
+    Returns:
+        An ml-collections `ConfigDict` that you can edit further and pass to `jaxtrain.train`.
+
+    Raises:
+        UsageError: The file cannot be found or read, an override has an unknown key, or a run's
+            `config.json` names code that you have not trusted.
     """
     for read in provided("config_reader"):
         if found := read(recipe, overrides or {}):

@@ -35,26 +35,41 @@ _FLAGS = ("mask", BROKEN)  # what evaluation adds to a batch, or looks for
 
 class Section(Options):
     shape: Several[Size] = ()
+    """The expected shape of one sample of the array. It is checked, and nothing is resized."""
     lower: float | None = None
+    """The value that `threshold` normalisation maps to −1."""
     upper: float | None = None
+    """The value that `threshold` normalisation maps to 1."""
 
 
 class ArraySettings(SourceSettings):
     sections: dict[str, Section] = pydantic.Field(default={})
-    """The arrays to use, each with an optional `shape`, `lower` and `upper`. All by default."""
+    """A mapping from the name of each array to read to its optional `shape`, `lower` and `upper`.
+    `shape` is the expected shape of one sample, and `lower` and `upper` are the limits for
+    `threshold` normalisation, which default to the range of the training data (0 to 255 for
+    images). An empty mapping reads all arrays, and `source` and `target` are always read."""
     norm: Norm | None = "threshold"
-    """Of every array with more than one value a sample: its limits to ±1, or the training part's
-    mean and one or three of its deviations."""
+    """How every array with more than one value in a sample is normalised. `threshold` clips the
+    values to the limits in `data.sections` and scales that range to run from −1 to 1. `standard`
+    subtracts each channel's mean in the training data and divides by its standard deviation, and
+    `triple` divides by three standard deviations instead. None leaves the values as they are."""
     noise_size: Count = 0
-    """The size of a `source` of seeded noise, for data that have none. Images are then `target`."""
+    """The length of a vector of seeded uniform noise that becomes each sample's `source` array, if
+    the data have no such array. Images then become the `target` array. With 0 no noise is made, and
+    an image is the `source` and its label the `target`."""
     image_size: Size = 28
-    """The side to which images are brought, where the source has images."""
+    """The side length, in pixels, to which images are resized and centre-cropped. It applies only
+    if `data.source` holds images instead of named arrays."""
     channels: Literal[1, 3] = 1
-    """Whether they are read as grey or in colour."""
+    """The number of channels with which images are read: 1 for greyscale, or 3 for RGB. It applies
+    only if `data.source` holds images instead of named arrays."""
     patch_size: Several[Size] = ()
-    """Train and predict on patches with these sides, cut from the last axes of each sample."""
+    """Train and predict on patches of this size instead of on whole samples. Give one length for
+    each of the last axes of a sample, such as `32,32`. By default, samples are not cut into
+    patches."""
     patch_stride: Several[Size] = ()
-    """The distance between patches. Their sides by default."""
+    """The distance between the starts of neighbouring patches, with one value for each length in
+    `data.patch_size`. By default, the stride equals the patch size."""
 
     @pydantic.model_validator(mode="after")
     def _check_patches(self) -> Self:

@@ -27,50 +27,76 @@ class SourceSettings(DataSettings):
     source_keys = ("join", "lengths", "split_by_folder")
 
     encoding: str | None = None
-    """The encoding of tables and lists that are not UTF-8, such as `cp1252`."""
+    """The text encoding of label tables and class lists, such as `cp1252`. None means UTF-8."""
     classes: tuple[str, ...] | str | None = None
-    """The names of the model's outputs, or a file with one a line. The data's by default."""
+    """The class names in the order of the model's outputs, given as a list or as the path of a text
+    file with one name on each line. None uses the classes that are found in the data."""
     join: Several[str] = ()
-    """Further sources, whose splits follow those of `data.source`. Classes are matched by name."""
+    """Further data sources to combine with `data.source`. Each of their splits is appended to the
+    corresponding split of `data.source`, and classes are matched by name."""
     lengths: Several[Size] = ()
-    """Cut a source without splits into consecutive ones: (train, test) or (train, val, test)."""
+    """The numbers of samples with which a source that has no splits is cut into consecutive splits.
+    Two numbers give `train` and `test`, and three give `train`, `val` and `test`. They must add up
+    to the size of the source."""
     val_fraction: float = pydantic.Field(default=0.2, gt=0, lt=1)
-    """The share of each class that is held out when the source has no validation split."""
+    """The fraction of each class that is held out for validation when the source has only training
+    data."""
     split_seed: Count = 0
-    """Decides that hold-out, and the examples that a limit keeps."""
+    """The random seed that chooses the examples held out by `data.val_fraction`, and the examples
+    kept by `data.train_samples` and `data.val_samples`."""
     train_samples: Size | None = None
-    """A limit on the training split. The classes keep their proportions."""
+    """The maximum number of training examples. A larger split is subsampled at random, keeping the
+    class proportions. None uses the whole split."""
     val_samples: Size | None = None
-    """A limit on any other split, likewise."""
+    """The maximum number of examples in every split other than the training split. A larger split
+    is subsampled at random, keeping the class proportions. None uses the whole split."""
     image_column: str | None = None
-    """The column of a table or data set that has the images. Detected by default."""
+    """The name of the column that holds the images or their file names, in a label table or a data
+    set. None detects the column."""
     label_column: str | None = None
-    """Its column of labels, or several columns of 0 and 1 with commas between them. `-` takes
-    the class folders although a table lies beside them."""
+    """The name of the column that holds the labels, in a label table or a data set. If a table has
+    one column of 0 and 1 for each class, list those columns separated by commas. `-` ignores the
+    tables in a folder and takes the labels from its class folders, and None detects the column."""
     split_column: str | None = None
-    """The column of a table that names each row's split. `-` ignores a detected one."""
+    """The name of the column of a label table that gives each row's split. None detects the column,
+    and `-` ignores it even if there is one."""
     split_by_folder: bool = True
-    """In a table without that column, an image under a folder such as `test` is in that split."""
+    """If a label table has no split column, take each image's split from the folder that it is in,
+    such as `train` or `test`."""
     ignore_splits: Several[str] = ()
-    """Patterns for the splits of a table, other than train, val and test, that go unused."""
+    """The splits of a label table that you mean to leave unused, as names with optional wildcards.
+    Without this, it is an error if the run would not use a split whose name is not `train`, `val`
+    or `test`."""
     group_column: str | None = None
-    """Its column of groups, such as patients, which a hold-out keeps together. `-` likewise."""
+    """The name of the column that gives each example's group, such as a patient ID. When a
+    validation split is held out, all the examples of a group stay on the same side. None detects
+    the column, and `-` ignores groups."""
     label_separator: str | None = None
-    """What divides the labels in a cell, such as `space`. By default `;`, `|` or `,`."""
+    """The text that separates several labels in one cell of a multi-label table. Write `space` for
+    a space. None detects a semicolon, a vertical bar or a comma."""
     image_folder: str | None = None
-    """Where the images of a table are. The table's folder by default."""
+    """The folder that holds the images named in a label table. None means the folder that the table
+    is in."""
     data_dir: Operational[str | None] = None
-    """Where `tfds/` and `hfds/` data sets are kept. Each library's own folder by default."""
+    """The folder in which `tfds/` and `hfds/` data sets are stored. None uses the default folder of
+    TensorFlow Datasets or Hugging Face Datasets."""
     exif: bool = True
-    """Turn photographs upright, as their EXIF data say. timm and torchvision do not."""
+    """Rotate photographs upright according to their EXIF orientation tag. Turn this off to match
+    timm and torchvision, which ignore the tag."""
     bit_depth: int | None = pydantic.Field(default=None, ge=8, le=16)
-    """The bits that 16-bit images hold, such as 10 or 12. Needed if they leave the top unused."""
+    """The number of bits that are really used in 16-bit image files, such as 10 or 12. Pixel values
+    are scaled by this range, so that such images are not read as nearly black. None uses the depth
+    that a file declares, or else 16, and reports an error if the values all fit in 14 bits."""
     max_pixels: Operational[Size] = MAX_PIXELS
-    """An image with more pixels is refused before it is decoded."""
+    """The maximum number of pixels in an image. A larger image is not decoded and counts as
+    unreadable, which protects the run from running out of memory."""
     skip_broken: Operational[bool] = False
-    """Skip and count the images that cannot be read, instead of stopping at the first."""
+    """Skip images that cannot be read, with a warning, instead of stopping at the first one.
+    Training replaces such an image with another random example, and evaluation leaves it out of the
+    scores."""
     cache_gib: Operational[NonNegative] = 0.0
-    """Memory for decoded images, for each split in each process that loads them."""
+    """The amount of memory, in GiB, for caching decoded images. The limit applies separately to
+    each split in each process that loads data. 0 turns the cache off."""
 
     _check_encoding = pydantic.field_validator("encoding")(check_encoding)
 
