@@ -14,6 +14,7 @@ from jaxtrain.models import spandrel_models
 from jaxtrain.models.architecture import Architecture
 from jaxtrain.models.torch_modules import Builder, require
 from jaxtrain.schema import Options
+from jaxtrain.systems.neosr.models.borrowed_descriptions import describe_network, describe_option
 
 _MEAN = {"rgb_mean": (0.5, 0.5, 0.5)}
 _TRUNK = {"in_chans": 3, "upscale": 4, "img_range": 1.0, "resi_connection": "1conv"}
@@ -58,8 +59,16 @@ def _family(
         always: spandrel's further arguments, with the values that neosr has built in.
     """
     fixed = dict(lacking or {})
-    fields: dict[str, Any] = {key: (Any, value) for key, value in {**arguments, **fixed}.items()}
-    schema = pydantic.create_model(f"{architecture}Options", __base__=BorrowedOptions, **fields)
+    fields: dict[str, Any] = {}
+    for key, value in {**arguments, **fixed}.items():
+        meaning = describe_option(architecture, key, is_lacking=key in fixed)
+        fields[key] = Any, pydantic.Field(value, description=meaning)
+    schema = pydantic.create_model(
+        f"{architecture}Options",
+        __base__=BorrowedOptions,
+        __doc__=describe_network(architecture),
+        **fields,
+    )
 
     def create(**options: Any) -> Any:
         if key := next((k for k, v in fixed.items() if options.pop(k, v) != v), None):

@@ -21,11 +21,22 @@ _ACTIVATIONS: dict[str, Activation] = {
 
 
 class CompactOptions(GeneratorOptions):
+    """Real-ESRGAN's compact super-resolution generator (Wang et al., arXiv:2107.10833).
+
+    It is a plain stack of convolutions that ends in a pixel shuffle, and it works at any scale.
+    """
+
     num_in_ch: Size = 3
+    """The number of input channels. A run takes it from `data.channels`."""
     num_out_ch: Size = 3
+    """The number of output channels. A run takes it from `data.channels`."""
     num_feat: Size = 64
+    """The number of channels of the hidden feature maps."""
     num_conv: Count = 16
+    """The number of convolutions between the first convolution and the last."""
     act_type: Literal["prelu", "relu", "leakyrelu"] = "prelu"
+    """The activation function. `prelu` learns a negative slope for each channel, `relu` is the
+    plain ReLU, and `leakyrelu` has a fixed negative slope of 0.1."""
 
     @pydantic.model_validator(mode="after")
     def _check(self) -> Self:

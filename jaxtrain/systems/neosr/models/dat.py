@@ -28,15 +28,34 @@ _BIAS_RATIO = 32
 
 
 class DATOptions(TrunkOptions):
+    """The super-resolution generator DAT (Chen et al., arXiv:2308.03364).
+
+    Its blocks alternate between attention among pixels and attention among channels. The scales at
+    which it works depend on `upsampler`, and `depths` may also be spelt `depth`. It applies batch
+    normalisation to globally pooled features, so each micro-batch in training needs at least two
+    images.
+    """
+
     embed_dim: Size = pydantic.Field(180, ge=_BIAS_RATIO)
+    """The number of channels of each token. It must be at least 32, and a multiple of every value
+    in `num_heads`."""
     upsampler: Literal["pixelshuffle", "pixelshuffledirect"] = "pixelshuffle"
+    """The layers that upscale the features. `pixelshuffle` uses stages of convolutions and pixel
+    shuffles, and needs a scale of 3 or a power of two. `pixelshuffledirect` uses one convolution
+    and one pixel shuffle, and works at any scale."""
     split_size: tuple[Size, Size] = (8, 32)
-    """The height and width of half the heads' windows. The other half have them on end."""
+    """The height and the width of the attention windows, of which one must be a multiple of the
+    other. Half of the heads use this shape and half use its transpose, so `num_heads` must be
+    even."""
     expansion_factor: Positive = 4.0
+    """The hidden width of each feed-forward network, as a multiple of `embed_dim`. The width must
+    come to an even number."""
     img_size: Size = 64
-    """It only sets the size of the masks in PyTorch's state dict."""
+    """The image side for which the attention masks in the PyTorch state dict are sized. It must be
+    a multiple of both values of `split_size`, and it does not limit the input size."""
     use_chk: bool = False
-    """`remat`, for this network alone."""
+    """Whether to recompute each block's activations in the backward pass, to save memory. It acts
+    like the setting `remat`, but only on this network."""
 
     @pydantic.model_validator(mode="after")
     def _check(self) -> Self:

@@ -15,8 +15,18 @@ from jaxtrain.systems.neosr.models.network import Maps, Network, check_divides, 
 
 
 class DUNetOptions(Options):
+    """neosr's DUNet discriminator for super-resolution.
+
+    It is a U-Net that upsamples with DySample (Liu et al., arXiv:2308.15085), and gives one logit
+    for each pixel.
+    """
+
     in_ch: Size = 3
+    """The number of input channels. A run sets it to `data.channels`, or to 3 if `wavelet_start` is
+    set."""
     dim: Size = 64
+    """The number of channels at full resolution, which must be even. It doubles at each of the
+    three downsampling steps."""
 
     @pydantic.model_validator(mode="after")
     def _check(self) -> Self:

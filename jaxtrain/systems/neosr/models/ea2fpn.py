@@ -33,19 +33,34 @@ _SECOND_NAMES = {
 
 
 class EA2FPNOptions(Options):
+    """neosr's discriminator for super-resolution after A²-FPN (Li et al., arXiv:2102.07997).
+
+    It is a feature pyramid on a ResNet-18 encoder, which is trained with the rest of the network.
+    It needs colour images, and gives six logits for each pixel.
+    """
+
     pyramid_channels: Size = 64
+    """The number of channels at each level of the feature pyramid. It must be a multiple of 4."""
     dropout: Fraction = 0.0
+    """The rate at which whole channels are dropped before the last convolution during training."""
     pretrained: str | None = "hf://timm/resnet18.tv_in1k"
-    """The encoder's first weights in a run: a file, `hf://OWNER/NAME`, or None for random ones."""
-    # neosr takes these three, and fails on any other value.
+    """The initial weights of the ResNet-18 encoder: a file, `hf://OWNER/NAME`, or None for random
+    weights. The default is torchvision's ImageNet weights. A run loads them unless a checkpoint
+    provides the discriminator, but `jaxtrain.create_model` always gives random weights."""
     class_num: Literal[6] = 6
+    """The number of logits for each pixel. It must be `6`, because neosr fails on any other
+    value."""
     encoder_channels: tuple[Literal[512], Literal[256], Literal[128], Literal[64]] = (
         512,
         256,
         128,
         64,
     )
+    """The numbers of channels in the encoder's four stages, from the last stage to the first. They
+    must be `512`, `256`, `128` and `64`, because neosr fails on any other values."""
     segmentation_channels: Literal[64] = 64
+    """The number of channels in the branch that follows each level of the pyramid. It must be `64`,
+    because neosr fails on any other value."""
 
     @pydantic.model_validator(mode="after")
     def _check(self) -> Self:

@@ -28,11 +28,21 @@ _dense_conv = partial(
 
 
 class ESRGANOptions(GeneratorOptions):
+    """ESRGAN's super-resolution generator (Wang et al., arXiv:1809.00219).
+
+    It is made of residual-in-residual dense blocks (RRDB), and it works at the scales 1, 2 and 4.
+    """
+
     num_in_ch: Size = 3
+    """The number of input channels. A run takes it from `data.channels`."""
     num_out_ch: Size = 3
+    """The number of output channels. A run takes it from `data.channels`."""
     num_feat: Size = 64
+    """The number of channels of the feature maps between the blocks."""
     num_block: Size = 23
+    """The number of residual-in-residual dense blocks."""
     num_grow_ch: Size = 32
+    """The number of channels that each of the first four convolutions in a dense block adds."""
 
     @pydantic.model_validator(mode="after")
     def _check(self) -> Self:

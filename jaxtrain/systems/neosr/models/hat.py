@@ -18,14 +18,32 @@ from jaxtrain.systems.neosr.models.swinir import Block, Blocks, Mlp, Swin, SwinO
 
 
 class HATOptions(SwinOptions):
+    """The super-resolution generator HAT (Chen et al., arXiv:2205.04437).
+
+    It extends SwinIR with channel attention and with attention between overlapping windows. It
+    works at scale 3 and at powers of two.
+    """
+
     window_size: Size = pydantic.Field(16, lt=64)
-    """From 64, the side that it is built for, PyTorch's model no longer shifts its windows."""
+    """The side of an attention window, in pixels. It must be less than 64, because the PyTorch
+    model is built for 64 × 64 images and does not shift windows that are as large."""
     upsampler: Literal["pixelshuffle"] = "pixelshuffle"
+    """The layers that upscale the features. HAT has only `pixelshuffle`, which uses stages of
+    convolutions and pixel shuffles."""
     resi_connection: Literal["1conv"] = "1conv"
+    """The layer at the end of each residual group and after the last group. HAT has only `1conv`,
+    which is one 3 × 3 convolution."""
     compress_ratio: Size = 3
+    """The factor by which the convolutional branch of each block reduces `embed_dim` between its
+    two convolutions."""
     squeeze_factor: Size = 30
+    """The factor by which channel attention reduces `embed_dim` in its hidden layer."""
     conv_scale: float = 0.01
+    """The weight with which each block adds its convolutional branch to the output of window
+    attention."""
     overlap_ratio: NonNegative = 0.5
+    """How much larger an overlapping window is than an ordinary one, as a fraction of
+    `window_size`. The difference must come to an even number of pixels."""
 
     @pydantic.model_validator(mode="after")
     def _check(self) -> Self:

@@ -21,13 +21,29 @@ _GROUPS, _HEAD_SIZE, _LAST_WIDTH = 4, 32, 100
 
 
 class MetaGANOptions(Options):
+    """MetaGan, umzi's discriminator for super-resolution.
+
+    It is made of gated blocks (Yu and Wang, arXiv:2405.07992), and gives a map of logits. The first
+    two stages mix pixels by convolution, and the later stages by attention.
+    """
+
     in_ch: Size = 3
+    """The number of input channels. A run sets it to `data.channels`, or to 3 if `wavelet_start` is
+    set."""
     n_class: Size = 1
+    """The number of logits at each position of the output map."""
     dims: Several[Size] = pydantic.Field((48, 96, 192, 288), min_length=1)
+    """The number of channels in each stage. Each value must be a multiple of twice the stage's
+    value in `downs`."""
     blocks: Several[Count] = (3, 3, 9, 3)
+    """The number of blocks in each stage."""
     downs: Several[Literal[2, 4]] = (4, 4, 2, 2)
+    """The factor, `2` or `4`, by which each stage downsamples its input."""
     drop_path: Fraction = 0.02
+    """The stochastic depth rate of the last block. The rate rises linearly from 0 in the first
+    block."""
     end_drop: Fraction = 0.2
+    """The dropout rate before the last convolution."""
 
     @pydantic.model_validator(mode="after")
     def _check(self) -> Self:

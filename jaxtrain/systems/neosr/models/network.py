@@ -24,6 +24,8 @@ class Buffer(nnx.Variable):
 
 class GeneratorOptions(Options):
     upscale: Size = 4
+    """The factor by which the network upscales. It may also be spelt `scale` or `upscaling_factor`.
+    A run takes it from the setting `scale`."""
 
 
 class Network(nnx.Module):

@@ -44,20 +44,32 @@ _plain_conv = partial(conv, use_bias=False)
 
 
 class OmniSROptions(GeneratorOptions):
+    """The super-resolution generator OmniSR (Wang et al., arXiv:2304.10244).
+
+    It applies attention among pixels and among channels, both within windows and across the whole
+    image. It works at any scale, and `upscale` may also be spelt `upsampling`.
+    """
+
     num_in_ch: Size = 3
+    """The number of input channels. A run takes it from `data.channels`."""
     num_out_ch: Size = 3
+    """The number of output channels. A run takes it from `data.channels`."""
     num_feat: Size = 64
+    """The number of channels of the hidden feature maps. It must be a multiple of 4, which is the
+    number of attention heads."""
     window_size: Size = 8
+    """The side of an attention window, in pixels."""
     res_num: Size = 5
-    """The groups."""
+    """The number of residual groups."""
     block_num: Size = 1
-    """The blocks of each group."""
+    """The number of blocks in each residual group."""
     pe: bool = True
-    """Whether attention among pixels has a position bias."""
+    """Whether attention among pixels has a learned relative position bias."""
     bias: bool = True
-    """Whether the convolutions around the blocks have biases."""
+    """Whether the input, output and upscaling convolutions, and the convolution after the blocks of
+    each group, have a bias."""
     ffn_bias: bool = True
-    """It has no effect, as in neosr."""
+    """This option has no effect, as in neosr."""
 
     @pydantic.model_validator(mode="after")
     def _check(self) -> Self:

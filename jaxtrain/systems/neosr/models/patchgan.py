@@ -15,12 +15,27 @@ from jaxtrain.systems.neosr.models.network import Maps, Network, leaky_relu
 
 
 class PatchGANOptions(Options):
+    """The PatchGAN discriminator of pix2pix (Isola et al., arXiv:1611.07004).
+
+    It is a discriminator for super-resolution that gives one logit for each patch of the image.
+    """
+
     num_in_ch: Size = 3
+    """The number of input channels. A run sets it to `data.channels`, or to 3 if `wavelet_start` is
+    set."""
     num_feat: Size = 64
+    """The number of channels after the first convolution. Each further hidden layer doubles it, up
+    to the limit that `max_nf_mult` sets."""
     num_layers: Size = 3
+    """The number of convolutions with stride 2. Each side of the input must be at least 3 ×
+    2^`num_layers` pixels long."""
     max_nf_mult: Size = 8
+    """The largest number of channels in any layer, as a multiple of `num_feat`."""
     norm_type: Literal["none", "batch"] = "none"
+    """The normalisation after the inner convolutions: `batch` for batch normalisation, or
+    `none`."""
     use_sn: bool = True
+    """Whether the convolutions use spectral normalisation."""
 
 
 class PatchGAN(Network):

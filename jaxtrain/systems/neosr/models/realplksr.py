@@ -18,16 +18,35 @@ _small_conv = partial(conv, kernel_init=small_normal)
 
 
 class RealPLKSROptions(GeneratorOptions):
+    """RealPLKSR, neosr's variant of the super-resolution generator PLKSR.
+
+    Each block applies a large convolution kernel to a part of its channels, after Lee et al.
+    (arXiv:2404.11848). The network works at any scale.
+    """
+
     in_ch: Size = 3
+    """The number of input channels. A run takes it from `data.channels`."""
     out_ch: Size = 3
+    """The number of output channels, which must equal `in_ch`. A run takes it from
+    `data.channels`."""
     dim: Size = 64
+    """The number of channels of the hidden feature maps. It must be a multiple of `norm_groups`."""
     n_blocks: Size = 28
+    """The number of blocks."""
     kernel_size: Size = 17
+    """The side of the large convolution kernel in each block. It must be odd."""
     split_ratio: Probability = 0.25
+    """The fraction of the channels to which the large kernel is applied."""
     use_ea: bool = True
+    """Whether each block has element-wise attention, which multiplies the features by a learned
+    sigmoid gate."""
     norm_groups: Size = 4
+    """The number of groups in each block's group normalisation."""
     dropout: Fraction = 0.0
+    """The rate at which whole channels are dropped before the last convolution during training."""
     dysample: bool = False
+    """Whether the network upscales with DySample (Liu et al., arXiv:2308.15085) instead of a pixel
+    shuffle."""
 
     @pydantic.model_validator(mode="after")
     def _check(self) -> Self:

@@ -31,16 +31,30 @@ _CENTRE = np.pad(np.ones((1, 1, 1, 1), np.float32), ((1, 1), (1, 1), (0, 0), (0,
 
 class _SharedOptions(GeneratorOptions):
     num_in_ch: Size = 3
+    """The number of input channels. A run takes it from `data.channels`."""
     num_out_ch: Size = 3
+    """The number of output channels. A run takes it from `data.channels`."""
     feature_channels: Size = 48
+    """The number of channels of the hidden feature maps."""
 
 
 class SPANOptions(_SharedOptions):
+    """The super-resolution generator SPAN (Wan et al., arXiv:2311.12770).
+
+    It has six convolutional blocks with parameter-free attention, and it works at any scale.
+    """
+
     bias: bool = True
-    """The original ignores it: every convolution has a bias."""
+    """This option has no effect, as in neosr. Every convolution has a bias."""
     norm: bool = False
+    """Whether the network subtracts `rgb_mean` from its input and multiplies the result by
+    `img_range`. As in neosr, the output is not mapped back."""
     img_range: Positive = 1.0
+    """The factor by which the input is multiplied after `rgb_mean` has been subtracted. It applies
+    only if `norm` is true."""
     rgb_mean: Several[float] = (0.5, 0.5, 0.5)
+    """The mean that is subtracted from the input if `norm` is true: one value, or one for each
+    channel."""
 
     @pydantic.model_validator(mode="after")
     def _check(self) -> Self:
@@ -50,9 +64,20 @@ class SPANOptions(_SharedOptions):
 
 
 class SPANPlusOptions(_SharedOptions):
+    """SPANPlus, umzi's variant of the super-resolution generator SPAN.
+
+    By default it upscales with DySample (Liu et al., arXiv:2308.15085). It works at any scale.
+    """
+
     blocks: Several[Count] = pydantic.Field((4,), min_length=1)
+    """The number of inner blocks in each group, with one value for each group. Every group also has
+    a first and a last block."""
     drop_rate: Fraction = 0.0
+    """The rate at which whole channels are dropped near the end of each group during training."""
     upsampler: Literal["dys", "ps", "conv"] = "dys"
+    """The layer that upscales the features. `dys` is DySample, which needs `feature_channels` to be
+    a multiple of 4. `ps` is a convolution followed by a pixel shuffle. `conv` is a plain
+    convolution, which works only at scale 1."""
 
     @pydantic.model_validator(mode="after")
     def _check(self) -> Self:

@@ -19,13 +19,27 @@ from jaxtrain.systems.neosr.models.trunk import Trunk, TrunkOptions, closing_con
 
 class SwinOptions(TrunkOptions):
     window_size: Size = 8
+    """The side of an attention window, in pixels."""
     mlp_ratio: Positive = 2.0
+    """The hidden width of each MLP, as a multiple of `embed_dim`."""
 
 
 class SwinIROptions(SwinOptions):
+    """The super-resolution generator SwinIR (Liang et al., arXiv:2108.10257).
+
+    It is a transformer with attention in shifted windows. The scales at which it works depend on
+    `upsampler`. `swinir_large` has the sizes of the published SwinIR-L, and is checked only against
+    spandrel's implementation.
+    """
+
     img_size: Size = 48
-    """It only sets the size of the masks in PyTorch's state dict."""
+    """The image side for which the attention masks in the PyTorch state dict are sized. It must be
+    a multiple of `window_size` and at least twice as large, and it does not limit the input size.
+    If a file's `attn_mask` has another shape, set this to `window_size` times the square root of
+    the mask's first dimension."""
     flash_attn: bool = False
+    """This option of neosr's must stay false. In neosr it drops the position bias and the mask, and
+    leaves the attention's weights untrained."""
 
     @pydantic.model_validator(mode="after")
     def _check(self) -> Self:

@@ -26,20 +26,44 @@ _HEAD_WIDTH = 64
 
 class TrunkOptions(GeneratorOptions):
     in_chans: Size = 3
+    """The number of channels of the input and of the output. A run takes it from
+    `data.channels`."""
     embed_dim: Size = 180
+    """The number of channels of each token. It must be a multiple of every value in `num_heads`."""
     depths: Several[Size] = pydantic.Field((6,) * 6, min_length=1)
+    """The number of transformer blocks in each residual group, with one value for each group."""
     num_heads: Several[Size] = (6,)
-    """One value for each group, or one for all."""
+    """The number of attention heads: one value for each residual group, or one value for all
+    groups."""
     qkv_bias: bool = True
+    """Whether the projections to queries, keys and values have a bias."""
     qk_scale: Positive | None = None
+    """The factor by which the logits of window attention are multiplied. None means one over the
+    square root of a head's width."""
     drop_rate: Fraction = 0.0
+    """The dropout rate after the output projection of attention. SwinIR and HAT also apply it to
+    the embedded input and inside the MLPs."""
     attn_drop_rate: Fraction = 0.0
+    """The dropout rate of the attention weights."""
     drop_path_rate: Fraction = 0.1
+    """The stochastic depth rate of the last block. The rate rises linearly from 0 in the first
+    block."""
     img_range: Positive = 1.0
+    """The factor by which the input is multiplied after `rgb_mean` has been subtracted. The output
+    is divided by it again."""
     rgb_mean: tuple[float, float, float] = (0.5, 0.5, 0.5)
+    """The mean colour that is subtracted from an RGB input and added back to the output. The
+    default is neosr's. The authors' official weights need DIV2K's mean, `0.4488,0.4371,0.404`,
+    which chaiNNer and ComfyUI also assume."""
     upsampler: Literal["pixelshuffle", "pixelshuffledirect", "nearest+conv"] = "pixelshuffle"
+    """The layers that upscale the features. `pixelshuffle` uses stages of convolutions and pixel
+    shuffles, and needs a scale of 3 or a power of two. `pixelshuffledirect` uses one convolution
+    and one pixel shuffle, and works at any scale. `nearest+conv` uses nearest-neighbour upscaling
+    and convolutions, and needs a scale of 2 or 4."""
     resi_connection: Literal["1conv", "3conv"] = "1conv"
-    """What closes a group, and the trunk: one convolution, or three of a quarter the width."""
+    """The layers at the end of each residual group and after the last group. `1conv` is one 3 × 3
+    convolution, and `3conv` is a bottleneck of three convolutions with a quarter of the
+    channels."""
 
     @pydantic.model_validator(mode="after")
     def _check_trunk(self) -> Self:

@@ -12,9 +12,20 @@ from jaxtrain.systems.neosr.models.network import Maps, Network, leaky_relu, pad
 
 
 class UNetOptions(Options):
+    """Real-ESRGAN's discriminator for super-resolution (Wang et al., arXiv:2107.10833).
+
+    It is a U-Net with spectral normalisation that gives one logit for each pixel.
+    """
+
     num_in_ch: Size = 3
+    """The number of input channels. A run sets it to `data.channels`, or to 3 if `wavelet_start` is
+    set."""
     num_feat: Size = 64
+    """The number of channels at full resolution. It doubles at each of the three downsampling
+    steps."""
     skip_connection: bool = True
+    """Whether the encoder's feature maps are added to the decoder's feature maps of the same
+    size."""
 
 
 class UNet(Network):
