@@ -15,15 +15,25 @@ from jaxtrain.settings import FinetuneSettings
 
 
 def create_model(name: str, *, rngs: nnx.Rngs | None = None, **options: Any) -> nnx.Module:
-    """A model in training mode, which takes NHWC images.
+    """Creates a model by name, with random or pretrained weights.
 
     Args:
-        name: One of `list_models()`, `timm/NAME`, `spandrel/ARCHITECTURE`, `module:factory` for a
-            model of your own, or `hf://OWNER/NAME` for a model of the hub with its weights.
-        rngs: The source of the initial weights and of dropout. Seed 0 by default.
-        **options: The options of the model's family, which override what the name implies, and
-            `pretrained=True` for timm's default weights. Published weights get a new head for
-            another `num_classes`, and are adapted to another `img_size` or `in_chans`.
+        name: A name from `list_models()`, `timm/NAME` or `spandrel/ARCHITECTURE` for a model of
+            those libraries, `module:attribute` for a model of your own, or `hf://OWNER/NAME` for a
+            model on the Hugging Face hub with its pretrained weights.
+        rngs: The random streams for the initial weights and for dropout. The default is
+            `nnx.Rngs(0)`.
+        **options: Options of the model, which override the values that its name implies.
+            `pretrained=True` downloads timm's default weights for the model. Pretrained weights get
+            a new head if you change `num_classes`, and are adapted if you change `img_size` or
+            `in_chans`.
+
+    Returns:
+        An `nnx.Module` in training mode, which takes images as (batch, height, width, channels).
+        Call its `eval()` method before you use it for inference.
+
+    Raises:
+        UsageError: The name or an option is not valid, or the pretrained weights are not available.
     """
     is_own = is_plugin(name) and not hub.is_hub_name(name)  # so `pretrained` is its own option
     if not is_own and options.pop("pretrained", False) and not hub.is_hub_name(name):

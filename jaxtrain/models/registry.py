@@ -22,7 +22,12 @@ _resolver: ContextVar[Callable[[str], Architecture]] = ContextVar("resolver")
 
 
 def list_models() -> list[str]:
-    """The names that `create_model` knows, family names included."""
+    """Lists the built-in models.
+
+    Returns:
+        The sorted names that `create_model` accepts, including family names such as `resnet`.
+        Models that come from timm, spandrel or the Hugging Face hub are not listed.
+    """
     return sorted(name for models in provided("models") for name in models)
 
 

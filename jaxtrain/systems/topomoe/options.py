@@ -34,31 +34,84 @@ class StagePlan(NamedTuple):
 
 
 class TopoMoEOptions(Options):
-    """Where an option has one value per stage, a single value stands for every stage."""
+    """The topographic mixture-of-experts vision transformers of Connor Lane's
+    [columnformers](https://github.com/clane9/columnformers), and the baselines that they are
+    compared with. Each model embeds patches, runs them through stages of transformer blocks, and
+    averages the tokens. The name chooses the family:
+
+    - `topomoe` has a learned soft pooling between stages. Each position of its grid uses its own
+      mixture of the experts' MLP weights.
+    - `topomoev2` pools like `topomoe`, but each expert picks the positions where its map is
+      highest.
+    - `softmoe` is Soft MoE (Puigcerver et al., arXiv:2308.00951), without pooling.
+    - `quadmoe` has quad-tree pooling between stages. Each square of its grid has its own expert for
+      the MLP and for the attention's queries.
+    - `vit` is the baseline with one stage and one expert. Unlike timm's ViT, it has no class token.
+
+    In a name, `2s` means two stages. An option that is set per stage takes one value for each
+    stage, or a single value for all of them. Values beyond the last stage are ignored.
+    """
 
     img_size: Size = 128
+    """The height and width of the input images, in pixels. The model accepts no other size."""
     patch_size: Size = 16
+    """The height and width of a patch, in pixels."""
     in_chans: Size = 3
+    """The number of input channels."""
     num_classes: Count = 100
+    """The number of outputs. 0 removes the head, so that the model returns features. A training run
+    takes the number from its data unless you set it."""
     depths: Several[Size] = (4, 4, 4)
+    """The number of transformer blocks in each stage. The number of values sets the number of
+    stages."""
     widths: Several[Size] | None = None
+    """The side of each stage's grid of tokens, in `topomoe` and `topomoev2`. It applies only to
+    stages that pool, since other stages keep the grid of their input. None means the side of the
+    grid of patches."""
     stage_pools: Several[bool] | None = None
+    """Whether each stage of `topomoe` or `topomoev2` starts by pooling its input. None means that
+    every stage but the first does."""
     num_experts: Several[Size] | None = None
+    """The number of experts in each stage. None means 1, 4, 16, 64 and so on. `quadmoe` always uses
+    those numbers."""
     slots_per_token: Several[Positive] = (1,)
+    """The number of slots for each token in each stage of `softmoe`. The slots are divided evenly
+    among the experts."""
     embed_dim: Size = 384
+    """The number of channels of each token."""
     num_heads: Size = 8
+    """The number of attention heads. It must divide `embed_dim`."""
     mlp_ratio: Several[Positive] = (4.0,)
+    """The hidden width of the MLPs in each stage, as a multiple of `embed_dim`."""
     mlp_conserve: bool = False
+    """Whether to divide the hidden width of each MLP by its number of experts, so that more experts
+    do not add weights."""
     static_pool: bool = False
+    """Whether the soft pooling computes its weights from the position embeddings of its input,
+    which makes them the same for every image. Otherwise it computes them from the tokens."""
     qkv_bias: Several[bool] = (True,)
+    """Whether the query, key and value projections have a bias: one value for all three, or one for
+    each."""
     act_layer: str = "gelu"
+    """The activation function of the MLPs: `gelu`, `gelu_tanh`, `relu`, `leaky_relu`, `silu` or
+    `mish`."""
     global_pool: Literal["avg", ""] = "avg"
+    """`avg` averages the tokens before the head. An empty value gives an output for each token."""
     drop_rate: Fraction = 0.0
+    """The dropout rate before the head."""
     proj_drop_rate: Fraction = 0.0
+    """The dropout rate after the attention's output projection and in the MLPs."""
     attn_drop_rate: Fraction = 0.0
+    """The dropout rate of the attention weights."""
     drop_path_rate: Fraction = 0.0
+    """The stochastic depth rate of the last block. The rate rises linearly from 0 in the first
+    block."""
     wiring_lambd: NonNegative = 0.0
+    """The weight of the wiring cost, a loss that penalises attention and pooling between distant
+    positions of the grid. 0 turns it off. It has no effect on `softmoe` and `quadmoe`."""
     wiring_sigma: Positive = 2.0
+    """The standard deviation of the Gaussian that defines the wiring cost, in units of about one
+    grid position. A larger value makes long connections cheaper."""
 
     @pydantic.model_validator(mode="after")
     def _check(self) -> Self:

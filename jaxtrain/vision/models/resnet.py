@@ -19,16 +19,37 @@ _conv = partial(conv, use_bias=False, kernel_init=kaiming_normal)
 
 
 class ResNetOptions(Options):
+    """The ResNets of He et al. (arXiv:1512.03385), with the same tensor names and shapes as in
+    torchvision and timm. They accept images of any size. `subspaces_torchvision_resnet18` is the
+    encoder that the visual-semantic subspaces project calls `Resnet18`, and it also accepts
+    `dim_in` for `in_chans` and `dim_out` for `num_classes`."""
+
     img_size: Size = 224
+    """The height and width of the images in a training run, in pixels. It does not change the
+    network."""
     in_chans: Size = 3
+    """The number of input channels."""
     num_classes: Count = 1000
+    """The number of outputs. 0 removes the head, so that the model returns features. A
+    classification run takes the number from its data unless you set it."""
     block: Literal["basic", "bottleneck"] = "basic"
+    """The kind of residual block. `basic` has two 3 × 3 convolutions. `bottleneck` has three
+    convolutions, and its output is four times as wide as the stage's value in `channels`."""
     layers: tuple[Size, Size, Size, Size] = (2, 2, 2, 2)
+    """The number of blocks in each of the four stages."""
     channels: tuple[Size, Size, Size, Size] = (64, 128, 256, 512)
+    """The number of channels in each of the four stages."""
     global_pool: Literal["avg", ""] = "avg"
+    """`avg` averages the last feature map before the head. An empty value gives an output for each
+    position."""
     drop_rate: Fraction = 0.0
+    """The dropout rate before the head."""
     drop_path_rate: Fraction = 0.0
+    """The stochastic depth rate of the last block. The rate rises linearly from 0 in the first
+    block."""
     zero_init_last: bool = True
+    """Whether the weight of each block's last batch norm is initialised to zero, so that the block
+    starts as its shortcut. timm does this by default, and torchvision does not."""
 
 
 class ResNet(Stages):

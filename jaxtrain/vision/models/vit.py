@@ -36,26 +36,66 @@ Tokens = Float[Array, "batch tokens dim"]
 
 
 class ViTOptions(Options):
+    """The vision transformer with a class token (Dosovitskiy et al., arXiv:2010.11929), and DINOv2
+    (Oquab et al., arXiv:2304.07193) with or without registers (Darcet et al., arXiv:2309.16588).
+    They have timm's tensor names and initialisation, and accept images of any size by resampling
+    their position embeddings. timm's `vit_SIZE_patch16_224` is called `cls_vit_SIZE_patch16_224` in
+    jaxtrain, because the name without `cls_` belongs to TopoMoE's baseline. DINOv2's giant model is
+    not supported, because it needs a SwiGLU MLP.
+
+    `subspaces_dinov2_vits14_reg` is the encoder that the visual-semantic subspaces project calls
+    `dinov2_vits14_reg`. It has no head, and returns the class token from before the last layer
+    norm. Its `img_size` must be a multiple of the patch size.
+    """
+
     img_size: Size = 224
+    """The height and width of the images in a training run, in pixels. It also sets the number of
+    position embeddings unless `pos_grid` is set."""
     patch_size: Size = 16
+    """The height and width of a patch, in pixels."""
     in_chans: Size = 3
+    """The number of input channels."""
     num_classes: Count = 1000
+    """The number of outputs. 0 removes the head, so that the model returns features. A
+    classification run takes the number from its data unless you set it."""
     embed_dim: Size = 768
+    """The number of channels of each token."""
     depth: Size = 12
+    """The number of transformer blocks."""
     num_heads: Size = 12
+    """The number of attention heads. It must divide `embed_dim`."""
     mlp_ratio: Positive = 4.0
+    """The hidden width of the MLPs, as a multiple of `embed_dim`."""
     qkv_bias: bool = True
+    """Whether the query, key and value projections have a bias."""
     norm_eps: Positive = 1e-6
+    """The epsilon of the layer norms."""
     init_values: Positive | None = None
+    """The initial value of LayerScale, a learned gain for each channel of a residual branch. None
+    leaves LayerScale out."""
     reg_tokens: Count = 0
+    """The number of register tokens, which follow the class token."""
     no_embed_class: bool = False
+    """Whether position embeddings are added to the patches only, and not to the class and register
+    tokens."""
     pos_grid: Size | None = None
+    """The side of the stored grid of position embeddings. None means `img_size` divided by
+    `patch_size`."""
     pos_antialias: bool = True
+    """Whether to antialias when the position embeddings are resampled to another image size. The
+    transformers library does so only for models with registers."""
     global_pool: Literal["token", ""] = "token"
+    """`token` passes the class token to the head. An empty value gives an output for each token:
+    first the class token, then the registers, then the patches."""
     drop_rate: Fraction = 0.0
+    """The dropout rate before the head."""
     proj_drop_rate: Fraction = 0.0
+    """The dropout rate after the attention's output projection and in the MLPs."""
     attn_drop_rate: Fraction = 0.0
+    """The dropout rate of the attention weights."""
     drop_path_rate: Fraction = 0.0
+    """The stochastic depth rate of the last block. The rate rises linearly from 0 in the first
+    block."""
 
     @pydantic.model_validator(mode="after")
     def _check(self) -> Self:

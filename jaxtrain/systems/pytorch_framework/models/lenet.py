@@ -16,12 +16,16 @@ from jaxtrain.schema import Options, Size
 
 
 class LeNetOptions(Options):
+    """LeNet-5 (LeCun, Bottou, Bengio and Haffner, 1998) with ReLUs and max pooling, as in Lmy0217's
+    [PyTorch-Project-Framework](https://github.com/Lmy0217/PyTorch-Project-Framework)."""
+
     img_size: int = pydantic.Field(default=28, ge=12)
-    """The side of the input."""
+    """The height and width of the input images, in pixels. It must be at least 12, and the model
+    accepts no other size."""
     in_chans: Size = 1
-    """Its channels."""
+    """The number of input channels."""
     num_classes: Size = 10
-    """The outputs."""
+    """The number of outputs. A training run takes the number from its data unless you set it."""
 
 
 class LeNet(nnx.Module):

@@ -13,10 +13,17 @@ from jaxtrain.schema import Options, Several, Size
 
 
 class PlayersOptions(Options):
+    """The generator and the critic of WGAN-GP (Gulrajani et al., arXiv:1704.00028), as in Lmy0217's
+    [PyTorch-Project-Framework](https://github.com/Lmy0217/PyTorch-Project-Framework). Both are
+    multilayer perceptrons that work on flattened samples. Calling the model runs the generator,
+    whose outputs lie between −1 and 1."""
+
     source_elements: Size = 100
-    """The values in a source, whatever its shape."""
+    """The number of values in the generator's input. A training run takes it from the data's
+    `source` array, or from `data.noise_size` if there is none."""
     target_shape: Several[Size] = (1, 28, 28)
-    """The shape of a target, with the channels first."""
+    """The shape of a generated sample, with the channels first. A training run takes it from the
+    data's `target` array."""
 
 
 def _activate(x: Array) -> Array:

@@ -14,9 +14,18 @@ from jaxtrain.schema import Options, Size
 
 
 class ConvNetOptions(Options):
+    """The small encoder that
+    [visualsemantic-subspaces](https://github.com/sipg-isr/visualsemantic-subspaces) (AISTATS 2025)
+    calls `convnet`. It has two convolutions and two linear layers."""
+
     img_size: int = pydantic.Field(28, ge=6)
+    """The height and width of the input images, in pixels. It must be at least 6, and it sets the
+    size of the first linear layer."""
     in_chans: Size = 3
+    """The number of input channels. You can also give it as `dim_in`."""
     num_classes: Size = 25
+    """The number of outputs, which you can also give as `dim_out`. In a subspaces run, it follows
+    from the task's `dim_out` and `kernel`."""
 
 
 class ConvNet(nnx.Module):

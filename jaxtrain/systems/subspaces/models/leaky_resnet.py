@@ -21,12 +21,25 @@ _SMALLEST, _LARGEST = 25, 56
 
 
 class LeakyResNetOptions(Options):
+    """The ResNets for small images of
+    [visualsemantic-subspaces](https://github.com/sipg-isr/visualsemantic-subspaces) (AISTATS 2025).
+    They have a 3 × 3 stem without pooling, and use leaky ReLUs throughout. As in the original, they
+    average only the top left 4 × 4 positions of their last feature map."""
+
     img_size: int = pydantic.Field(40, ge=_SMALLEST, le=_LARGEST)
+    """The height and width of the input images, from 25 to 56 pixels."""
     in_chans: Size = 3
+    """The number of input channels. You can also give it as `dim_in`."""
     num_classes: Size = 25
+    """The number of outputs, which you can also give as `dim_out`. In a subspaces run, it follows
+    from the task's `dim_out` and `kernel`."""
     block: Literal["basic", "bottleneck"] = "basic"
+    """The kind of residual block. `basic` has two 3 × 3 convolutions. `bottleneck` has three
+    convolutions, and its output is four times as wide as the stage's value in `channels`."""
     layers: tuple[Size, Size, Size, Size] = (2, 2, 2, 2)
+    """The number of blocks in each of the four stages."""
     channels: tuple[Size, Size, Size, Size] = (64, 128, 256, 512)
+    """The number of channels in each of the four stages."""
 
 
 class LeakyResNet(Stages):
