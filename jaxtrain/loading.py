@@ -53,7 +53,10 @@ class Run:
     @cached_property
     def _model(self) -> nnx.Module:
         if getattr(self._loaded, "others", ()):
-            raise UsageError("Each bag has a model of its own. Load one, such as RUN/bag-1.")
+            raise UsageError(
+                "This run has several bags, and each bag has a model of its own. Load one bag, "
+                "such as RUN/bag-1."
+            )
         root = self._build(self._loaded.params, self._loaded.buffers, jax.random.key(0))
         root.eval()
         is_wrapped = self._task.checkpoint_layout.parts and getattr(
@@ -76,7 +79,10 @@ class Run:
         """
         task = self._task
         if not isinstance(task, Predicts):
-            raise UsageError(f"The task '{task.settings.task}' makes no predictions.")
+            raise UsageError(
+                f"The task '{task.settings.task}' makes no predictions, because it does not "
+                "inherit from jaxtrain.Predicts."
+            )
         depth = getattr(task.settings.data, "bit_depth", None)
         inputs = _as_images(images, depth) if task.reads_images else images
         with runtime.configured(task.settings):

@@ -1,10 +1,10 @@
 """Check that jaxtrain computes what PyTorch computes. The exit status is 1 on a mismatch.
 
-python -m parity                            a small model of each kind, against live PyTorch
-python -m parity resnet18 --updates=5       any model, with --config.model.KEY=VALUE for options
-python -m parity timm/convnext_tiny         a converted module, or spandrel/ARCHITECTURE
-python -m parity hf://facebook/dinov2-small a hub model, against the library that published it
-python -m parity recorded PATH ...          what the originals computed; needs no torch
+python -m parity                            compare a small model of each kind with PyTorch
+python -m parity resnet18 --updates=5       compare any model; --config.model.KEY=VALUE sets options
+python -m parity timm/convnext_tiny         check a converted module (also spandrel/ARCHITECTURE)
+python -m parity hf://facebook/dinov2-small compare a hub model with the library that published it
+python -m parity recorded PATH ...          compare with the originals' saved results, without torch
 """
 
 import json
@@ -34,7 +34,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _parser(prog: str, description: str | None, verbose: str) -> Parser:
     parser = Parser(prog=prog, description=description)
-    parser.add_argument("--json", action="store_true", help="print JSON, a line for each")
+    parser.add_argument("--json", action="store_true", help="print each report as one line of JSON")
     parser.add_argument("--verbose", action="store_true", help=verbose)
     return parser
 
@@ -43,15 +43,54 @@ def _live(words: list[str]) -> int:
     parser = _parser("python -m parity", __doc__, "list the error of every layer")
     add = parser.add_argument
     add(
-        "models", nargs="*", metavar="MODEL", help="a model's name, module:Class or hf://OWNER/NAME"
+        "models",
+        nargs="*",
+        metavar="MODEL",
+        help=(
+            "the name of a model, module:Class or hf://OWNER/NAME (default: a small model of each "
+            "kind)"
+        ),
     )
-    add("--checkpoint", type=Path, metavar="FILE", help="use these weights, not random ones")
-    add("--reference", metavar="MODULE:FACTORY", help="your PyTorch model, given the options")
+    add(
+        "--checkpoint",
+        type=Path,
+        metavar="FILE",
+        help="compare with the weights in this file instead of random ones",
+    )
+    add(
+        "--reference",
+        metavar="MODULE:FACTORY",
+        help="a function or class that builds your PyTorch model from the model's options",
+    )
     add("--config", metavar="RECIPE", help="take the model and its options from this recipe")
-    add("--updates", type=positive, default=50, metavar="N", help="default: 50")
-    add("--batch_size", type=positive, default=8, metavar="N", help="default: 8")
-    add("--float64", action="store_true", help="train in float64, as for any model with ReLUs")
-    add("--plot", type=Path, metavar="FILE", help="draw the loss curves and the error by layer")
+    add(
+        "--updates",
+        type=positive,
+        default=50,
+        metavar="N",
+        help="the number of steps to train a built-in or Flax classifier for (default: 50)",
+    )
+    add(
+        "--batch_size",
+        type=positive,
+        default=8,
+        metavar="N",
+        help="the number of examples in a batch (default: 8)",
+    )
+    add(
+        "--float64",
+        action="store_true",
+        help=(
+            "compare a classifier's gradients and training in float64; this is automatic for a "
+            "model with ReLU, max-pool or batch-norm layers"
+        ),
+    )
+    add(
+        "--plot",
+        type=Path,
+        metavar="FILE",
+        help="draw the loss curves and the error of each layer in this .png, .pdf or .svg file",
+    )
     overrides, words = read_overrides(words)
     arguments = parser.parse_intermixed_args(words)
     if arguments.plot and arguments.plot.suffix.lower() not in (".png", ".pdf", ".svg"):
@@ -91,9 +130,18 @@ def _plot(reports: Sequence[Report], path: Path) -> None:
 
 
 def _recorded(words: list[str]) -> int:
-    description = "Run recorded cases. One that cannot be run fails."
-    parser = _parser("python -m parity recorded", description, "list the checks that pass too")
-    parser.add_argument("paths", nargs="+", type=Path, metavar="PATH", help="cases, or folders")
+    description = (
+        "Compare jaxtrain with results that were recorded from the original PyTorch code. A case "
+        "that cannot be run counts as a failure."
+    )
+    parser = _parser("python -m parity recorded", description, "also list the checks that pass")
+    parser.add_argument(
+        "paths",
+        nargs="+",
+        type=Path,
+        metavar="PATH",
+        help="the .json file of a case, or a folder of cases",
+    )
     arguments = parser.parse_intermixed_args(words)
 
     from jaxtrain.training.runtime import enable_compilation_cache

@@ -96,7 +96,8 @@ class Classifier(Subject):
             case LeakyResNetOptions():
                 return subspaces.LeakyResNet(self.options)
         raise UsageError(
-            f"'{self.name}' has no PyTorch side here. Name one with --reference=module:factory."
+            f"'{self.name}' has no built-in PyTorch reference to compare with. Name one with "
+            "--reference=module:factory."
         )
 
     def batch(self, step: int) -> HostArrays:

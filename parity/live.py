@@ -31,18 +31,24 @@ SMALL_MODELS = classifiers.SMALL_MODELS | dnw.SMALL_MODELS | superres.SMALL_MODE
 def plan(arguments: argparse.Namespace, overrides: Mapping[str, Any]) -> list[Callable[[], Report]]:
     """One comparison for each model. Names and options are checked before the first one runs."""
     if others := [key for key in overrides if not key.startswith("model.")]:
-        raise UsageError(f"Only the model's options can be set here. Leave out '{others[0]}'.")
+        raise UsageError(
+            "This command accepts only model options (--config.model.KEY). Leave out "
+            f"'{others[0]}'."
+        )
     own = bool(arguments.config or arguments.checkpoint or arguments.reference or overrides)
     names = arguments.models
     if not names and (arguments.config or "model.name" in overrides):
         names = [None]
     if own and len(names) != 1:
         raise UsageError(
-            "--checkpoint, --reference and --config are about one model. Name it, as in "
+            "--checkpoint, --reference and --config apply to exactly one model. Name it, as in "
             "python -m parity topomoe_tiny_2s_patch16_128 --checkpoint=FILE."
         )
     if own and is_hub_name(names[0] or ""):
-        raise UsageError(f"'{names[0]}' brings its own weights, options and reference.")
+        raise UsageError(
+            f"'{names[0]}' brings its own weights, options and reference. Leave out --checkpoint, "
+            "--reference and --config."
+        )
     return [_comparison(name, arguments, overrides) for name in names or SMALL_MODELS]
 
 

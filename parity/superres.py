@@ -86,7 +86,9 @@ class Network:
             try:
                 reference.load_state_dict({name: torch.tensor(a) for name, a in tensors.items()})
             except RuntimeError as error:
-                raise UsageError(f"--reference builds another model. {error}") from None
+                raise UsageError(
+                    f"--reference builds a model whose state dict does not fit. {error}"
+                ) from None
             return reference
         reference = load_in_spandrel(tensors).model
         if self.has_mean:
@@ -108,7 +110,9 @@ def load_in_spandrel(tensors: Mapping[str, np.ndarray]) -> Any:
     try:
         import spandrel
     except ModuleNotFoundError:
-        raise UsageError("This needs spandrel. Install it: pip install '.[parity]'.") from None
+        raise UsageError(
+            "This comparison needs spandrel. Install it: pip install '.[parity]'."
+        ) from None
 
     state = {name: torch.tensor(array) for name, array in tensors.items()}
     return spandrel.ModelLoader().load_from_state_dict(state).eval()

@@ -103,8 +103,8 @@ class FailureWatch:
             finding = f"is waiting for {abridge(behind)}" if behind else "is stuck in every process"
             message = (
                 f"The job has stood still for {self.stall_seconds} s, and {finding}. Check the "
-                "storage, the GPUs and the network there. The same command resumes from the last "
-                "checkpoint. If the wait was expected, raise 'stall_timeout'."
+                "storage, the GPUs and the network of the hosts concerned. The same command "
+                "resumes from the last checkpoint. If the wait was expected, raise 'stall_timeout'."
             )
             _announce(ReportedError(message))
 

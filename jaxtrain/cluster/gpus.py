@@ -32,6 +32,6 @@ def divide(visible: Sequence[Sequence[str]]) -> list[range]:
             users = [process for process, gpus in enumerate(taken) if gpu in gpus]
             raise UsageError(
                 f"The processes {abridge(users)} would share {gpu}. Let the processes of a host "
-                "all see the same GPUs, or give each its own with --local_device_ids."
+                "all see the same GPUs, or give each process its own GPUs with --local_device_ids."
             )
     return shares

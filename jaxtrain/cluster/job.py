@@ -49,7 +49,9 @@ def join(launch: Launch) -> None:
             f"error: Process {launch.process_id} waited {launch.startup_timeout} s at "
             f"{launch.coordinator}, and not all {launch.num_processes} processes from "
             f"{launch.launcher} arrived. Check that each one started and can reach that address, "
-            "or raise --startup_timeout." + " No other host can reach loopback." * is_local,
+            "or raise --startup_timeout."
+            + " That is a loopback address, which no other host can reach."
+            * is_local,
             file=sys.stderr,
             flush=True,
         )
@@ -137,7 +139,8 @@ def require_same(what: str, values: dict[str, Any]) -> None:
             if first.get(key) != other.get(key):
                 raise UsageError(
                     f"The processes differ in their {what}: {key} is {first.get(key)!r} in process "
-                    f"0 and {other.get(key)!r} in process {index}. Give all the same."
+                    f"0 and {other.get(key)!r} in process {index}. They must be the same in every "
+                    "process."
                 )
 
 
@@ -158,6 +161,6 @@ def _check_port(host: str, port: int) -> None:
         socket.create_server((host, port)).close()
     except OSError as error:
         raise UsageError(
-            f"Process 0 cannot listen on port {port}: {os.strerror(error.errno or 0)}. "
-            "Choose another with MASTER_PORT or --coordinator."
+            f"Process 0 cannot listen on port {port}: {os.strerror(error.errno or 0)}. Choose "
+            "another port with MASTER_PORT or --coordinator."
         ) from None

@@ -37,7 +37,7 @@ def detect(environment: Environment, **flags: object) -> Launch:
     given = {name: value for name, value in flags.items() if value is not None}
     explicit = {"num_processes", "process_id"} & set(given)
     if len(explicit) == 1 and given.get("num_processes") != 1:
-        raise UsageError("--num_processes and --process_id go together. Give both.")
+        raise UsageError("--num_processes and --process_id go together. Give both flags.")
     # The innermost launcher first: torchrun and mpirun are often started by Slurm.
     found = None if explicit else _torchrun(environment) or _mpi(environment) or _slurm(environment)
     launch = replace(found or Launch(), **given)  # type: ignore[arg-type]
@@ -50,13 +50,16 @@ def detect(environment: Environment, **flags: object) -> Launch:
             "cannot exist. Processes are numbered from 0."
         )
     if "coordinator" in given and not (found or explicit):
-        raise UsageError("--coordinator needs a launcher, or --num_processes and --process_id.")
+        raise UsageError(
+            "--coordinator needs a launcher (such as Slurm, mpirun or torchrun), or "
+            "--num_processes and --process_id."
+        )
     if launch.num_processes > 1:
         host, _, port = (launch.coordinator or "").rpartition(":")
         if not (host and port.isdecimal() and 0 < int(port) < 65536):
             raise UsageError(
                 f"The {launch.num_processes} processes from {launch.launcher} lack the address of "
-                "process 0. Pass --coordinator=HOST:PORT to each."
+                "process 0. Pass --coordinator=HOST:PORT to each process."
             )
     return launch
 

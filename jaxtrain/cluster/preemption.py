@@ -152,7 +152,9 @@ def stoppable(work: Callable[[], T], everywhere: Callable[[bool], bool]) -> T:
 
 
 def _nothing_to_save() -> StoppedError:
-    return StoppedError("Stopped on request, with nothing new to save. The same command resumes.")
+    return StoppedError(
+        "Stopped on request, with nothing new to save. The same command resumes the run."
+    )
 
 
 def _request(number: int, frame: FrameType | None) -> None:

@@ -52,13 +52,13 @@ def read_file(path: Path) -> Any:
     try:
         return read(path)
     except EOFError:
-        cause = f"is cut off: it claims more than its {path.stat().st_size:,} bytes"
+        cause = f"is cut off: it claims to hold more than its {path.stat().st_size:,} bytes"
         raise UsageError(f"'{path}' {cause}. {_AGAIN}") from None
     except _MALFORMED as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
         raise UsageError(
-            f"'{path}' is damaged or is no checkpoint: {cause[:200]}. Copy it again, or write it "
-            "anew with torch.save(model.state_dict(), FILE)."
+            f"'{path}' is damaged or is no checkpoint: {cause[:200]}. Copy it again, or save it "
+            "again with torch.save(model.state_dict(), FILE)."
         ) from None
 
 
@@ -88,7 +88,9 @@ def write_files(
                 is_flat = path.suffix.lower() == ".safetensors"
                 (write_flat if is_flat else write_pickle)(temporary, content)
                 if not _same(read_file(temporary), content):
-                    raise ReportedError(f"'{path}' did not read back as written, so was not kept.")
+                    raise ReportedError(
+                        f"'{path}' did not read back as it was written, so it was not kept."
+                    )
     except (OSError, safetensors.SafetensorError) as error:
         cause = getattr(error, "strerror", None) or error
         raise UsageError(f"Cannot write '{path}': {cause}. Choose another --output.") from None

@@ -51,8 +51,8 @@ def fit(
     arrays = {t.path: t.from_torch(_widen(fitting.tensors[t.name])) for t in own}
     if broken := [t.name for t in own if t.is_parameter and not np.isfinite(arrays[t.path]).all()]:
         raise UsageError(
-            f"'{origin}' has weights that are not finite: {abridge(broken)}. Its run had "
-            "diverged; take an earlier checkpoint."
+            f"'{origin}' has weights that are not finite: {abridge(broken)}. The run that saved it "
+            "had diverged. Use an earlier checkpoint."
         )
     return arrays, fitting.changes
 
@@ -106,7 +106,7 @@ class _Fitting:
             if head and tensor not in head and _FURTHER_HEAD.search(tensor.name.lower())
             if tensor.shape == (head[0].shape[0], *shape[1:])
         ]
-        self._renew([*head, *further], "for a new head")
+        self._renew([*head, *further], "for the new head")
 
     def resample_positions(self) -> None:
         misshapen = self._mismatch().misshapen
@@ -120,10 +120,13 @@ class _Fitting:
             if tensor.alias_of is None:
                 self.changes.append(
                     f"Resampled {tensor.name} from {old}×{old} to {new}×{new}."
-                    + (" The tokens before the patches got zeros." if added else "")
+                    + (" The tokens before the patches got zero embeddings." if added else "")
                 )
         if tables:
-            self._renew([t for t in misshapen if not t.is_parameter], "derived for the new grid")
+            self._renew(
+                [t for t in misshapen if not t.is_parameter],
+                "because they depend on the grid of patches",
+            )
 
     def adapt_channels(self) -> None:
         """A grey image then gives what the same image in three equal channels would."""
@@ -140,21 +143,23 @@ class _Fitting:
         mismatch = self._mismatch()
         if len(mismatch.missing) + len(mismatch.misshapen) < len(self.wanted):
             self._drop(mismatch.extra)
-            self._renew(mismatch.missing, "missing there")
-            self._renew(list(mismatch.misshapen), "of another shape there")
+            self._renew(mismatch.missing, "because the source lacks them")
+            self._renew(list(mismatch.misshapen), "because the source has them in another shape")
 
     def _mismatch(self) -> Mismatch:
         return Mismatch.between(self.wanted, self.tensors)
 
     def _drop(self, names: Sequence[str]) -> None:
         if names:
-            self.changes.append(f"Left out, not in the model: {', '.join(names)}.")
+            self.changes.append(
+                f"Left out, because the model does not have them: {', '.join(names)}."
+            )
         for name in names:
             del self.tensors[name]
 
     def _renew(self, tensors: Sequence[Tensor], reason: str) -> None:
         if names := [tensor.name for tensor in tensors if tensor.alias_of is None]:
-            self.changes.append(f"Initialised afresh, {reason}: {', '.join(names)}.")
+            self.changes.append(f"Initialised from scratch, {reason}: {', '.join(names)}.")
         for tensor in tensors:
             self.wanted.remove(tensor)
             self.tensors.pop(tensor.name, None)
@@ -163,9 +168,12 @@ class _Fitting:
 def _causes(mismatch: Mismatch, mapping: Sequence[Tensor], tensors: Tensors) -> Iterator[str]:
     """The likely ones, each with its remedy."""
     if mismatch.disagreeing:
-        yield "The model ties those copies, so the file is of a model that does not, or was edited."
+        yield (
+            "The model ties weights whose copies differ in the file. Either the file comes from a "
+            "model that does not tie them, or it was edited."
+        )
     if len(mismatch.missing) > len(mapping) / 2:
-        yield "Most names differ, so the file is of another model. Check 'model.name'."
+        yield "Most names differ, so the file belongs to another model. Check 'model.name'."
         yield from _other_model(tensors)
         return
     head = _find_head(mapping)
@@ -181,39 +189,46 @@ def _causes(mismatch: Mismatch, mapping: Sequence[Tensor], tensors: Tensors) -> 
     of_head = {name for name in unmatched if name.startswith(_HEADS)} | {t.name for t in head}
     if outputs or of_head & set(unmatched):
         yield (
-            "The head is for other classes: to fine-tune, pass --config.finetune.new_head; to keep "
-            "it, set 'model.num_classes'."
+            "The file's head is for other classes. To fine-tune with a new head, pass "
+            "--config.finetune.new_head. To keep the file's head, set 'model.num_classes'."
         )
     grids = [_grids(mapping, table, mismatch.misshapen[table]) for table in tables]
     if not all(grids):
         yield (
-            "The positions have other rows for tokens than the model's, or no square grid: check "
-            "'model.no_embed_class' and 'model.reg_tokens'."
+            "The file's position embeddings cover other class or register tokens than the model's, "
+            "or do not form a square grid. Check 'model.no_embed_class' and 'model.reg_tokens'."
         )
     elif any(grid and grid.added for grid in grids):
         yield (
-            "The positions have no row for the class token: set 'model.no_embed_class' and "
-            "'model.img_size', or pass --config.finetune.resample_positions."
+            "The file's position embeddings have no row for the class token. Set "
+            "'model.no_embed_class' and 'model.img_size', or pass "
+            "--config.finetune.resample_positions."
         )
     elif tables:
         yield (
-            "The positions are for another image size: set 'model.img_size', or pass "
-            "--config.finetune.resample_positions."
+            "The file's position embeddings are for another image size. Set 'model.img_size', or "
+            "pass --config.finetune.resample_positions."
         )
     if kernels:
         yield (
-            "The images had other channels: set 'model.in_chans', or pass "
-            "--config.finetune.adapt_channels."
+            "The file's model takes another number of input channels. Set 'model.in_chans', or "
+            "pass --config.finetune.adapt_channels."
         )
     if reshaped and all(t.name.startswith("patch_embed.") for t in reshaped):
-        yield "The patches had another size: check 'model.patch_size' and 'model.img_size'."
+        yield (
+            "The file's model has another patch size. Check 'model.patch_size' and "
+            "'model.img_size'."
+        )
     elif reshaped:
-        yield "A width differs: check options such as 'model.embed_dim' and 'model.mlp_conserve'."
+        yield (
+            "The width of a layer differs. Check options such as 'model.embed_dim' and "
+            "'model.mlp_conserve'."
+        )
     if layers := [name for name in unmatched if name not in of_head]:
-        yield "One model has layers that the other lacks: check 'model.name' and its options."
+        yield "One model has layers that the other lacks. Check 'model.name' and its options."
     if reshaped or layers:
         yield from _other_model(tensors)
-        yield "To load only what fits, pass --config.finetune.partial."
+        yield "To load only the tensors that fit, pass --config.finetune.partial."
 
 
 def _other_model(tensors: Tensors) -> Iterator[str]:
@@ -222,7 +237,10 @@ def _other_model(tensors: Tensors) -> Iterator[str]:
         name, options = found
         flags = (f"--config.model.{k}={v}" for k, v in ({"name": name} | options).items())
         words = " ".join(re.sub(r"[ ()]", "", flag) for flag in flags)
-        yield f"The tensors fit our model '{name}': pass {words} to load them into that."
+        yield (
+            f"The tensors fit the built-in model '{name}': pass {words} to load them into that "
+            "model."
+        )
 
 
 def _rename(mapping: Sequence[Tensor], tensors: Tensors) -> tuple[Tensors, str | None]:
@@ -235,7 +253,7 @@ def _rename(mapping: Sequence[Tensor], tensors: Tensors) -> tuple[Tensors, str |
     with suppress(LookupError, ValueError):  # it only looked like one
         converted = hub_transformers.convert(tensors)
         if sum(tensor.name in converted for tensor in mapping) > len(mapping) / 2:
-            return converted, "Translated the names of the transformers library."
+            return converted, "Translated the tensor names from those of the transformers library."
     return tensors, None
 
 

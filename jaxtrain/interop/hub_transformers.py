@@ -113,7 +113,7 @@ def read_processor(processor: Mapping[str, Any]) -> dict[str, Any]:
             crop_pct, crop_mode = processor["crop_pct"], "center_floor"
     elif processor.get("do_center_crop"):
         if isinstance(processor["size"], dict) and "shortest_edge" not in processor["size"]:
-            raise NotImplementedError("its image processor both squashes and crops")
+            raise NotImplementedError("its image processor both changes the aspect ratio and crops")
         size = _side(processor["crop_size"])
         crop_pct, crop_mode = size / resized, "center_floor"
     return {
@@ -129,7 +129,7 @@ def read_processor(processor: Mapping[str, Any]) -> dict[str, Any]:
 def _side(size: int | Mapping[str, int | None]) -> int:
     sides = {size} if isinstance(size, int) else {side for side in size.values() if side}
     if len(sides) != 1:
-        raise NotImplementedError(f"its image processor has the size {size}, which is no square")
+        raise NotImplementedError(f"its image processor has the size {size}, which is not square")
     return sides.pop()
 
 

@@ -108,8 +108,8 @@ class CheckpointLayout:
     def kept_on_rewind(self, weights: Tensors, tensors: Sequence[Tensor]) -> Tensors:
         """Of the `weights` of 'init_from', those that 'finetune.rewind_to' does not replace."""
         raise UsageError(
-            "'finetune.rewind_to' would keep nothing of 'init_from', since the model fixes no "
-            "mask. Leave it out."
+            "'finetune.rewind_to' would keep nothing of 'init_from', because the model has no "
+            "fixed sparsity mask to keep. Leave out 'finetune.rewind_to'."
         )
 
     def alone(self, tensors: Tensors) -> Tensors:
@@ -183,8 +183,9 @@ def last_epoch(snapshot: Snapshot) -> int:
     """From 0, for the file of a script that resumes with the next one."""
     if snapshot.is_within_epoch:
         log.warning(
-            f"Step {snapshot.step} lies within an epoch. The file names the last whole one, so a "
-            "script that resumes by epochs will repeat the rest."
+            f"Step {snapshot.step} lies within an epoch. The file records the last completed "
+            "epoch, so a PyTorch script that resumes by epoch will train the steps since then "
+            "again."
         )
     return (snapshot.epochs or 0) - 1
 

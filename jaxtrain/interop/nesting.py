@@ -44,7 +44,8 @@ def extract(
         if not own:
             remedy = f"Choose from: {_listed(found)}" if any(found) else "Leave it out"
             raise UsageError(
-                f"'finetune.prefix' is '{chosen}', but '{source}' has no model there. {remedy}."
+                f"'finetune.prefix' is '{chosen}', but '{source}' has no model under that prefix. "
+                f"{remedy}."
             )
     # A module that has two names is saved under both.
     differ = any(
@@ -73,7 +74,7 @@ def extract(
     averages = [average for average in averages if average != prefix]
     averages = averages if len(averages) == 1 and not ema else []
     if averages:
-        log.info(f"Found a moving average under '{averages[0]}'.")
+        log.info(f"Found EMA weights under '{averages[0]}'.")
         snapshot = replace(snapshot, ema=take(snapshot.weights, averages[0]))
     if prefix:
         rest = [name for name in weights if not name.startswith((prefix, *averages))]

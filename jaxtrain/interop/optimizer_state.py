@@ -11,7 +11,7 @@ from jaxtrain.console import log
 from jaxtrain.errors import UsageError, abridge
 from jaxtrain.interop.mapping import Tensor
 
-REMEDY = "To take the weights and start the optimizer afresh, pass --weights_only."
+REMEDY = "To take the weights and start the optimizer from scratch, pass --weights_only."
 _SCALAR_SLOTS = ("step", "mu_product")
 
 
@@ -112,7 +112,9 @@ def from_torch(
     `weights` are the file's, for a state that names its parameters by their values.
     """
     if not _is_well_formed(saved):
-        raise UsageError(f"Its optimizer entry is not an optimizer's state dict. {REMEDY}")
+        raise UsageError(
+            f"The checkpoint's optimizer entry is not an optimizer's state dict. {REMEDY}"
+        )
     own = optimizer.torch_groups(tensors)
     arrays: dict[str, np.ndarray] = {}
     if isinstance(optimizer, Irregular):
@@ -124,13 +126,14 @@ def from_torch(
     kept = scalars | slots
     if other := next((e for e in saved["state"].values() if e and e.keys() != kept.keys()), None):
         raise UsageError(
-            f"It was trained with another optimizer, which keeps {abridge(other)}; this one keeps "
-            f"{abridge(kept)}. {REMEDY}"
+            f"The checkpoint was trained with another optimizer, which keeps {abridge(other)}. The "
+            f"config's optimizer keeps {abridge(kept)}. {REMEDY}"
         )
     if any(group.get("train_mode") is False for group in saved["param_groups"]):
         raise UsageError(
-            "Its schedule-free optimizer was saved in evaluation mode, so the weights are not the "
-            f"ones that it trains. Save both after `optimizer.train()`. {REMEDY}"
+            "The checkpoint's schedule-free optimizer was saved in evaluation mode, so its weights "
+            "are not the ones that training continues from. Save the model and the optimizer after "
+            f"`optimizer.train()`. {REMEDY}"
         )
     pairs = _pair(own, tensors, frozen, saved, slots)
     arrays |= {
@@ -144,7 +147,9 @@ def from_torch(
         arrays |= _shared([entry for _, entry in pairs], scalars, count)
         arrays |= _shared(groups, own[0].state, count)
     if broken := [name for name, array in arrays.items() if not np.isfinite(array).all()]:
-        raise UsageError(f"Its optimizer state is not finite: {abridge(broken, 3)}. {REMEDY}")
+        raise UsageError(
+            f"The checkpoint's optimizer state is not finite: {abridge(broken, 3)}. {REMEDY}"
+        )
     return arrays
 
 
@@ -166,8 +171,8 @@ def _shared(
     counts = [_count(numbers[count]) for numbers in values]
     if min(counts) < max(counts):
         log.warning(
-            f"The parameters have had from {min(counts)} to {max(counts)} updates. Here they "
-            "share one count, the largest."
+            f"The parameters have had from {min(counts)} to {max(counts)} updates. jaxtrain keeps "
+            "one count for all parameters, and uses the largest."
         )
     latest = values[counts.index(max(counts))] | {count: max(counts)}
     return {f: np.array(value) for f, value in latest.items()}
@@ -197,11 +202,14 @@ def _pair(
     cause = (
         "has its parameters in another order, or belongs to another model"
         if sizes == expected
-        else f"has groups of {abridge(sizes)} parameters, and this one of {abridge(expected)}"
+        else (
+            f"has groups of {abridge(sizes)} parameters, but the config's optimizer has groups of "
+            f"{abridge(expected)}"
+        )
     )
     raise UsageError(
-        f"Its optimizer {cause}. Set 'optimizer.no_decay', 'optimizer.layer_decay' and "
-        f"'finetune.freeze' as that run had them. {REMEDY}"
+        f"The checkpoint's optimizer {cause}. Set 'optimizer.no_decay', 'optimizer.layer_decay' "
+        f"and 'finetune.freeze' as the original run had them. {REMEDY}"
     )
 
 
@@ -226,7 +234,7 @@ def _compare_options(
     """The config decides how the run goes on, so say where that departs from the file."""
     ours = {tensor.name: group.options for group in own for tensor in group.tensors}
     differences = {
-        f"{key} {_plain(group[key])} there and {value} here": None
+        f"{key} {_plain(group[key])} in the checkpoint and {value} in the config": None
         for members, group in zip(order, groups, strict=True)
         for tensor in members
         for key, value in ours[tensor.name].items()
@@ -234,7 +242,7 @@ def _compare_options(
     }
     if differences:
         log.warning(
-            f"The optimizer has {'; '.join(differences)}. The config's values apply: set "
+            f"The optimizer has {'; '.join(differences)}. The config's values apply. Set "
             "'optimizer.*' to continue the run as it was."
         )
 
@@ -249,14 +257,20 @@ def _number(holder: Mapping[str, Any], key: str) -> float:
     value = holder.get(key)
     value = value.item() if isinstance(value, np.ndarray) and value.size == 1 else value
     if not isinstance(value, int | float):
-        what = "step that is no count of updates" if key == "step" else f"'{key}' that is no number"
-        raise UsageError(f"Its optimizer has a {what}. {REMEDY}")
+        what = (
+            "step that is not a count of updates"
+            if key == "step"
+            else f"'{key}' that is not a number"
+        )
+        raise UsageError(f"The checkpoint's optimizer has a {what}. {REMEDY}")
     return value
 
 
 def _count(value: float) -> int:
     if not 0 <= value < 2**31:
-        raise UsageError(f"Its optimizer has a step that is no count of updates. {REMEDY}")
+        raise UsageError(
+            f"The checkpoint's optimizer has a step that is not a count of updates. {REMEDY}"
+        )
     return math.floor(value)
 
 

@@ -42,7 +42,7 @@ def layout_for(output: Path, own: CheckpointLayout) -> CheckpointLayout:
         return own
     if own.parts:
         raise UsageError(
-            f"'{output}' would be a checkpoint of timm, which has no place for this task's "
+            f"'{output}' names a checkpoint in timm's format, which cannot hold this task's "
             "networks. End --output with .pth."
         )
     return TimmLayout()

@@ -165,7 +165,9 @@ class _Tensors:
         self, storage: Any, offset: Any, shape: Any, strides: Any, *rest: Any
     ) -> np.ndarray:
         if any(rest[2:]):  # after `requires_grad` and the hooks come flags that change the values
-            raise ValueError("it has a view that awaits resolve_neg() or resolve_conj()")
+            raise ValueError(
+                "it has a tensor that was saved without resolve_neg() or resolve_conj()"
+            )
         if not isinstance(storage, _Storage) or not len(shape) == len(strides) <= 32:
             raise ValueError("it has a malformed tensor")
         if not all(type(n) is int and 0 <= n < 2**48 for n in (offset, *shape, *strides)):

@@ -137,7 +137,7 @@ class _Machine:
 def build(builders: Builders, function: Any, arguments: Any) -> Any:
     """What stands for `function(*arguments)`."""
     if not isinstance(function, Inert) or not isinstance(arguments, tuple):
-        raise ValueError("its pickle calls what is not a function")
+        raise ValueError("its pickle calls something that is not a function")
     return builders[function.name](*arguments) if function.name in builders else function
 
 

@@ -43,7 +43,9 @@ class DamagedCheckpointError(UsageError):
 
     def __init__(self, path: Path, cause: str) -> None:
         self.finding = f"The checkpoint '{path}' is damaged: {cause}."
-        super().__init__(f"{self.finding} Choose another with --step, or restore it from a backup.")
+        super().__init__(
+            f"{self.finding} Choose another checkpoint with --step, or restore it from a backup."
+        )
 
 
 @dataclass(frozen=True)
@@ -95,7 +97,7 @@ class Checkpoint:
         """The parameters as they train, or their moving average, and the buffers."""
         self._check_weights(name_arrays({"params": model.params, "buffers": model.buffers}))
         if ema and not under("ema/", self.shapes):
-            raise UsageError(f"'{self.path}' has no moving average: its 'ema_decay' was 0.")
+            raise UsageError(f"'{self.path}' has no EMA weights, because its 'ema_decay' was 0.")
         group = "ema" if ema else "params"
         wanted = name_arrays({group: model.params, "buffers": model.buffers})
         if ema and model.settings.average_statistics:
@@ -128,7 +130,8 @@ class Checkpoint:
     def _check_weights(self, wanted: Mapping[str, jax.ShapeDtypeStruct]) -> None:
         ours = {name: array.shape for name, array in storable(wanted).items()}
         differences = [
-            f"{name} is {self.shapes.get(name, 'absent')} there and {ours.get(name, 'absent')} here"
+            f"{name} is {self.shapes.get(name, 'absent')} in the checkpoint and "
+            f"{ours.get(name, 'absent')} in this model"
             for name in sorted(ours | self.shapes)
             if name.startswith(("params/", "buffers/")) and ours.get(name) != self.shapes.get(name)
         ]

@@ -38,7 +38,9 @@ class Comparison:
         rows = [row for run in runs.values() for row in run.rows if row["split"] == "val"]
         known = list(dict.fromkeys(name for row in rows for name in row))
         if unknown := [name for name in metrics if name not in known]:
-            raise UsageError(f"No run validated '{unknown[0]}'. {suggest(unknown[0], known)}")
+            raise UsageError(
+                f"No run has a validation metric '{unknown[0]}'. {suggest(unknown[0], known)}"
+            )
         own = (run.settings.get("best_metric", "loss") for run in runs.values())
         self._metrics = list(metrics) or [n for n in dict.fromkeys([*_USUAL, *own]) if n in known]
 

@@ -16,7 +16,7 @@ _TITLES = {
     "images_per_second": "images/s",
     "lr": "learning rate",
     "memory_gib": "peak memory (GiB)",
-    "peak_share": "share of the peak rate (%)",
+    "peak_share": "share of peak FLOP/s (%)",
 }
 
 

@@ -43,7 +43,10 @@ def export_onnx(run: StoredRun, output: Path, request: Request, *, ema: bool = F
     task = run.task
     _check(request)
     if not isinstance(task, Deploys):
-        raise UsageError("ONNX is for classifiers, embeddings and upscalers, not for this task.")
+        raise UsageError(
+            "This task cannot be exported to ONNX. Only classifiers, embedding models and "
+            "upscalers can."
+        )
     from jaxtrain.interop.onnx.graph import SizeDependentError
 
     height, width, channels = task.input_shape()
@@ -51,14 +54,19 @@ def export_onnx(run: StoredRun, output: Path, request: Request, *, ema: bool = F
         raise UsageError(f"This model takes {height} × {width} pixels. Leave out --size.")
     weights = run.weights(ema=ema)
     if sum(array.nbytes for array in weights[0].values()) > _MOST_BYTES:
-        raise UsageError("The weights exceed the 2 GiB of an ONNX file. Export .safetensors.")
+        raise UsageError(
+            "The weights exceed the 2 GiB limit of an ONNX file. Export to .safetensors instead."
+        )
     exporter = _Exporter(run, jax.device_get(weights), request, channels)
     model, sides = None, "any height and width" + f" that {step} divides" * ((step or 1) > 1)
     if step and not request.size:
         try:
             model = exporter.of_any_size(step)
         except (SizeDependentError, ReportedError) as error:
-            log.info(f"Its size is fixed, since {_cause(error)}. Choose another with --size.")
+            log.info(
+                f"The ONNX model's input size is fixed, since {_cause(error)}. Choose another size "
+                "with --size."
+            )
     if model is None:
         height, width = request.size or (height, width)
         try:
@@ -171,4 +179,6 @@ def _check(request: Request) -> None:
         import onnx  # noqa: F401
         import onnxruntime  # noqa: F401
     except ImportError as error:
-        raise UsageError(f"This needs {error.name}. Install jaxtrain's `onnx` extra.") from None
+        raise UsageError(
+            f"Exporting to ONNX needs {error.name}. Install jaxtrain's `onnx` extra."
+        ) from None

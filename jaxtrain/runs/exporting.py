@@ -26,8 +26,9 @@ _SUFFIXES = (".pt", ".pth", timm_layout.SUFFIX, ".safetensors", ".onnx")
 def check_output(output: Path, overwrite: bool) -> None:
     if not output.name.lower().endswith(_SUFFIXES):
         raise UsageError(
-            f"'{output}' names no format. End --output with .pt or .pth for a PyTorch checkpoint, "
-            "with .pth.tar for timm's, with .safetensors for the weights, or with .onnx."
+            f"'{output}' does not end with the suffix of a known format. End --output with .pt or "
+            ".pth for a PyTorch checkpoint, with .pth.tar for a timm checkpoint, with .safetensors "
+            "for the weights alone, or with .onnx."
         )
     _check_free(output, overwrite)
 
@@ -50,13 +51,13 @@ def export_run(
 ) -> None:
     """Write the whole checkpoint, unless the format or an option asks for a state dict alone."""
     if legacy and output.suffix.lower() == ".safetensors":
-        raise UsageError("--legacy is a format of .pt and .pth files. Leave it out.")
+        raise UsageError("--legacy applies only to .pt and .pth files. Leave it out.")
     layout, metadata = run.task.checkpoint_layout, {}
     if output.suffix.lower() == ".safetensors" or weights_only or ema:
         params, buffers = run.weights(ema=ema)
         files: dict[Path, Any] = {output: layout.alone(_state_dict(run, params | buffers, dtype))}
         metadata = describe(run.model, run.checkpoint.record, buffers)
-        what = "moving average" if ema else "weights"
+        what = "EMA weights" if ema else "weights"
     else:
         layout = timm_layout.layout_for(output, layout)
         files = layout.write(_snapshot(run, dtype, layout), output)
@@ -129,7 +130,10 @@ def _optimizers(run: StoredRun, states: Mapping[str, Any], layout: CheckpointLay
     optimizers: list[Any] = []
     for group in program.groups:
         if not isinstance(group.optimizer, optimizer_state.Portable):
-            log.warning(f"The optimizer of '{group.name}' has no PyTorch form, so none is written.")
+            log.warning(
+                f"The optimizer of '{group.name}' has no PyTorch form, so no optimizer state is "
+                "written."
+            )
             return []
         arrays = name_arrays(states[group.name]) if record.step else {}
         # The last rate, unless the run was imported without anything to tell an epoch's length.

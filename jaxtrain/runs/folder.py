@@ -25,8 +25,8 @@ class RunFolder:
     def __init__(self, path: str | Path) -> None:
         if isinstance(path, str) and re.match(r"\w[\w+.-]+://", path):
             raise UsageError(
-                f"'{path}' is an address, but a run folder must be on a file system. Mount the "
-                "storage, and give its path."
+                f"'{path}' is a URL, but a run folder must be on a file system. Mount the storage, "
+                "and give its path."
             )
         self.path = Path(path).expanduser().resolve()
         self.config = self.path / "config.json"
@@ -175,7 +175,9 @@ class RunFolder:
         latest = self.latest()
         is_run = latest or any(self.member(kind, 1).config.exists() for kind in ("fold", "bag"))
         if is_run and self.config.exists() and (strict or not latest):
-            remedy = "delete it: each checkpoint has a copy" if latest else "use another folder"
+            remedy = (
+                "delete it, since each checkpoint has a copy" if latest else "use another folder"
+            )
             raise UsageError(f"'{self.config}' is damaged: {cause}. Restore it, or {remedy}.")
         return latest.record.config if latest else None
 
@@ -208,7 +210,9 @@ def find_checkpoint(path: str | Path, step: str | int = "last") -> Checkpoint:
         return last
     if step == "best":
         if not last.record.best:
-            raise UsageError(f"'{path}' has not been validated, so it has no best. Use 'last'.")
+            raise UsageError(
+                f"'{path}' has not been validated, so it has no best checkpoint. Use 'last'."
+            )
         step = last.record.best["step"]
     if str(step).startswith("epoch="):
         step = _step_of_epoch(folder, last, int(str(step).removeprefix("epoch=")))
@@ -225,8 +229,8 @@ def _step_of_epoch(folder: RunFolder, last: Checkpoint, epoch: int) -> int:
     if epoch not in saved:
         raise UsageError(
             f"'{folder.path}' has no checkpoint of epoch {epoch}. It has the epochs: "
-            f"{abridge(saved, 20) or 'none'}. A run keeps them all with 'keep_checkpoints' 0, "
-            "and epoch 0 with 'keep_initial'."
+            f"{abridge(saved, 20) or 'none'}. To keep every checkpoint, train with "
+            "'keep_checkpoints' set to 0. To keep epoch 0, set 'keep_initial'."
         )
     return saved[epoch]
 
@@ -234,16 +238,19 @@ def _step_of_epoch(folder: RunFolder, last: Checkpoint, epoch: int) -> int:
 def _changes(stored: dict[str, Any], settings: Settings) -> dict[str, str]:
     """A line for each, by its key."""
     if stored["task"] != settings.task:
-        return {"task": f"task: {stored['task']!r} there, {settings.task!r} here"}
+        return {"task": f"task: was {stored['task']!r}, now {settings.task!r}"}
     # Parsing would import what the stored run names.
     if foreign := set(trust.named_code(stored)) - set(trust.named_code(settings.to_json())):
-        return {name: f"{name!r} is named there, and not here" for name in sorted(foreign)}
+        return {
+            name: f"{name!r} is named in the stored settings, but not in the new ones"
+            for name in sorted(foreign)
+        }
     earlier = type(settings).parse(migration.upgrade(stored, type(settings)))
     before, now = earlier.decisive(), settings.decisive()
     if "init_resumes" in stored:  # an older run may have been imported, or not
         before["init_resumes"], now["init_resumes"] = earlier.init_resumes, settings.init_resumes
     return _losses(earlier, settings) | {
-        key: f"{key}: {before.get(key)!r} there, {now.get(key)!r} here"
+        key: f"{key}: was {before.get(key)!r}, now {now.get(key)!r}"
         for key in before | now
         if before.get(key) != now.get(key)
     }
@@ -257,8 +264,10 @@ def _losses(earlier: Settings, settings: Settings) -> dict[str, str]:
         "keep_initial": settings.keep_initial < earlier.keep_initial,
     }
     return {
-        key: f"{key}: {getattr(earlier, key)} there, {getattr(settings, key)} here, which would "
-        "delete checkpoints"
+        key: (
+            f"{key}: was {getattr(earlier, key)}, now {getattr(settings, key)}, which would delete "
+            "checkpoints"
+        )
         for key, is_lower in lowered.items()
         if is_lower
     }

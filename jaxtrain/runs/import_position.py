@@ -27,16 +27,22 @@ def place_step(program: Program, snapshot: Snapshot, counted: int, length: RunLe
         step = next((s for s in choices if not _other_rates(program, snapshot, s)), choices[0])
         if step != counted:
             log.info(
-                f"Its {epochs:,} epochs had {counted:,} updates there and have {step:,} here, "
-                "where the run goes on. An epoch here has whole batches of 'batch_size', which "
-                "counts all devices."
+                f"The checkpoint's {epochs:,} epochs had {counted:,} updates in the original run "
+                f"and have {step:,} in jaxtrain, so the run continues from step {step:,}. In "
+                "jaxtrain, an epoch has only full batches, and 'batch_size' is the total over all "
+                "devices."
             )
     for theirs, here in _other_rates(program, snapshot, step) if step < length.steps else ():
-        there = f", against {counted / snapshot.epochs:,.0f} there" if snapshot.epochs else ""
+        there = (
+            f", against {counted / snapshot.epochs:,.0f} in the original run"
+            if snapshot.epochs
+            else ""
+        )
         log.warning(
-            f"The learning rate at step {step} was {theirs:.4g} there and is {here:.4g} here, in "
-            f"a run of {length.steps:,} updates. An epoch has {length.steps_per_epoch:,}{there}. "
-            "Check 'optimizer.lr', 'epochs' and 'batch_size', which counts all devices."
+            f"The learning rate at step {step} was {theirs:.4g} in the original run, but is "
+            f"{here:.4g} with this config, in a run of {length.steps:,} updates. An epoch has "
+            f"{length.steps_per_epoch:,} updates{there}. Check 'optimizer.lr', 'epochs' and "
+            "'batch_size', which is the total over all devices."
         )
     return step
 

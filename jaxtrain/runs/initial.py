@@ -54,7 +54,9 @@ def _load(model: ShardedModel, key: str, source: str) -> Tensors:
         if question := model.task.checkpoint_layout.open_question(source):
             if model.settings.evaluate_only:
                 raise UsageError(question)
-            log.warning(f"{question} Otherwise training first has to make up for it.")
+            log.warning(
+                f"{question} Otherwise, training first has to adapt the weights to the difference."
+            )
     elif path.exists():
         snapshot = _read_run(model, find_checkpoint(source))
     else:
@@ -93,7 +95,7 @@ def take_weights(
     """
     settings, finetune = model.settings, finetune or model.settings.finetune
     if settings.init_weights == "ema" and not snapshot.ema:
-        raise UsageError(f"'{source}' has no moving average. Set 'init_weights' to raw.")
+        raise UsageError(f"'{source}' has no EMA weights. Set 'init_weights' to raw.")
     is_raw = settings.init_weights == "raw" and bool(snapshot.weights)
     tensors = snapshot.weights if is_raw else snapshot.ema
     mapping, tensors, unpaired = pair_parts(model, tensors, afresh)
@@ -103,19 +105,23 @@ def take_weights(
 
     entry = snapshot.entries.get("weights" if is_raw else "ema")
     log.info(
-        f"Took the {'weights' if is_raw else 'moving average'} of '{source}'"
+        f"Took the {'weights' if is_raw else 'EMA weights'} of '{source}'"
         + (f", from its entry '{entry}'." if entry else ".")
-        + (" For its moving average, set 'init_weights' to ema." if is_raw and snapshot.ema else "")
+        + (
+            " To take its EMA weights instead, set 'init_weights' to ema."
+            if is_raw and snapshot.ema
+            else ""
+        )
     )
     for change in changes:
         log.info(change)
     classes = list(model.task.describe().get("classes", snapshot.classes))
     if snapshot.classes and classes != list(snapshot.classes) and not finetune.new_head:
-        remedy = "For a fresh head, pass --config.finetune.new_head."
+        remedy = "For a new head, pass --config.finetune.new_head."
         if sorted(classes) == sorted(snapshot.classes):
             raise UsageError(
                 f"The head of '{source}' has these classes in another order. List them in "
-                f"'data.classes' as it has them: {abridge(snapshot.classes)}. {remedy}"
+                f"'data.classes' in the head's order: {abridge(snapshot.classes)}. {remedy}"
             )
         log.warning(f"The head of '{source}' was trained on classes with other names. {remedy}")
     return weights, is_raw and not changes
@@ -131,7 +137,12 @@ def pair_parts(
     return (
         [tensor for tensor in model.tensors if _part(tensor.name) not in omitted],
         {name: array for name, array in tensors.items() if _part(name) not in omitted},
-        [f"It has no '{p}'." if p in ours else f"Left out its '{p}'." for p in sorted(lone)],
+        [
+            f"The source has no '{p}' network, so it starts from scratch."
+            if p in ours
+            else f"Left out the source's '{p}' network, which this run lacks."
+            for p in sorted(lone)
+        ],
     )
 
 

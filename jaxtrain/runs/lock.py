@@ -63,7 +63,10 @@ def locked(folder: Path) -> Iterator[str]:
                 "Wait for that run, stop it, or choose another --workdir."
             ) from None
         except OSError as error:  # Lustre, for one, may be mounted without locks
-            log.warning(f"Cannot lock '{folder}' ({error.strerror}). Start no second run in it.")
+            log.warning(
+                f"Cannot lock '{folder}' ({error.strerror}). Make sure that no other run uses this "
+                "folder at the same time."
+            )
         holder = f"process {os.getpid()} on {socket.gethostname()}; {secrets.token_hex(8)}"
         (folder / _HOLDER).write_text(holder)
         sync(folder / _HOLDER)

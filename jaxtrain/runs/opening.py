@@ -118,7 +118,10 @@ def open_run(
     elif step == "last":
         checkpoint = open_weight_file(str(path), overrides)
     else:
-        raise UsageError(f"'{path}' holds one set of weights. Leave out the step.")
+        raise UsageError(
+            f"'{path}' holds only one set of weights, so there is no checkpoint to choose. Leave "
+            "out the step."
+        )
     config = checkpoint.record.config
     check_trust = partial(trust.check, config, path, trust_code=trust_code)
     stored = stored_models(checkpoint, check_trust)

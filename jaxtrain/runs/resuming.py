@@ -76,7 +76,8 @@ def check_description(plan: Plan, checkpoint: Checkpoint) -> None:
     if (theirs := checkpoint.record.last.get("source_epoch_length", ours)) != ours:
         raise UsageError(
             f"'{checkpoint.path}' was imported without its data. An epoch had {theirs:,} updates "
-            f"there and has {ours:,} here, so its step is wrong. Import it again with the data."
+            f"in the original run and has {ours:,} with these data, so the imported step is wrong. "
+            "Import it again with the data."
         )
 
 
@@ -92,11 +93,14 @@ def _choose(folder: RunFolder) -> int | None:
         for later, reason in damaged.items():
             aside = folder.checkpoints / f"{later}.damaged-{secrets.token_hex(2)}"
             folder.checkpoint(later).path.rename(aside)
-            log.warning(f"{reason.finding} It is set aside as '{aside.name}'; step {step} is used.")
+            log.warning(
+                f"{reason.finding} It was renamed to '{aside.name}', and the run resumes from step "
+                f"{step}."
+            )
         return step
     if damaged:
         raise UsageError(
-            f"{damaged[max(damaged)].finding} The run has no intact one. Restore it from a backup, "
-            "or start anew with --overwrite."
+            f"{damaged[max(damaged)].finding} The run has no intact checkpoint. Restore one from a "
+            "backup, or start from scratch with --overwrite."
         )
     return None

@@ -60,7 +60,10 @@ def run(
         if latest:
             check_description(plan, latest)
             if not unvalidated and plan.is_finished(latest.record, latest.record.step):
-                log.info(f"The run in '{folder.path}' is finished. --overwrite trains it anew.")
+                log.info(
+                    f"The run in '{folder.path}' is finished. To delete it and train from scratch, "
+                    "pass --overwrite."
+                )
                 return _sum_up(plan, folder, latest.record)
             state, record = resume(plan, latest)
         else:
@@ -102,7 +105,8 @@ def run(
         # A request at the last step of a fold or bag must still keep the next from starting.
         if stop and (is_cut_short or settings.is_member):
             raise StoppedError(
-                f"{preemption.reason()} Step {record.step} is saved, and the same command resumes."
+                f"{preemption.reason()} Step {record.step} is saved, and the same command resumes "
+                "the run."
             )
         return summary
 

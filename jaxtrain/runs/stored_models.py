@@ -61,7 +61,10 @@ def models_to_train(
             try:
                 return look_up(name)
             except UsageError as error:
-                log.warning(f"The run continues with its graphs of '{name}'. {error}")
+                log.warning(
+                    f"The run continues with the conversion of '{name}' that its checkpoint "
+                    f"stores. {error}"
+                )
         return stored.get(name) or look_up(name)
 
     return resolving(resolve)

@@ -53,11 +53,13 @@ class WeightFile(Checkpoint):
         return self.stored_graphs
 
     def restore(self, program: Program) -> TrainState:
-        raise UsageError(f"'{self.source}' holds weights alone. Pass --weights_only.")
+        raise UsageError(
+            f"'{self.source}' holds weights alone, with no optimizer state. Pass --weights_only."
+        )
 
     def weights(self, model: ShardedModel, *, ema: bool = False) -> tuple[Arrays, Arrays]:
         if ema:
-            raise UsageError(f"'{self.source}' holds one set of weights. Leave out --ema.")
+            raise UsageError(f"'{self.source}' holds only one set of weights. Leave out --ema.")
         snapshot = find_model(model, read_source(model.task, self.source), self.source)
         question = model.task.checkpoint_layout.open_question(self.source)
         if question and not self.is_ours:
@@ -101,8 +103,9 @@ def open_weight_file(source: str, overrides: Mapping[str, Any]) -> WeightFile:
             return WeightFile(path, source=str(path), header=Record(0, None, config, {}))
     read_file(path)  # which names any damage
     raise UsageError(
-        f"'{source}' does not say what model it holds. Give a run's folder or an export in "
-        "safetensors, or make a run of it with `jaxtrain import` and the config that it came from."
+        f"'{source}' does not say what model it holds. Give a run folder or a .safetensors file "
+        "that jaxtrain exported, or turn this file into a run with `jaxtrain import` and the "
+        "config that it came from."
     )
 
 
@@ -118,7 +121,9 @@ def _from_metadata(path: Path, text: str) -> WeightFile:
     except UsageError:
         raise
     except (ValueError, TypeError, KeyError) as error:
-        raise UsageError(f"The description in '{path}' is damaged ({headline(error)}).") from None
+        raise UsageError(
+            f"The model description in the metadata of '{path}' is damaged ({headline(error)})."
+        ) from None
     extras = {"stored_graphs": graphs, "internals": internals}
     return WeightFile(path, source=str(path), header=header, is_ours=True, **extras)  # type: ignore[arg-type]
 

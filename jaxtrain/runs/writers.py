@@ -151,7 +151,9 @@ class Wandb(Writer):
             method(*arguments)
         except Exception as error:
             if not self._is_lost:
-                log.warning(f"wandb failed ({error!r}). metrics.jsonl still gets every row.")
+                log.warning(
+                    f"wandb failed ({error!r}). All metrics are still written to metrics.jsonl."
+                )
             self._is_lost = True
 
 

@@ -87,7 +87,10 @@ class Predicts(abc.ABC):
                 image file, or an array of pixels. If `reads_images` is false, this is the argument
                 of `Run.predict` unchanged.
         """
-        raise UsageError(f"{type(self).__name__} predicts only to files: use `jaxtrain predict`.")
+        raise UsageError(
+            f"{type(self).__name__} predicts only to files, because it does not implement "
+            "`predict_arrays`. Use `jaxtrain predict`."
+        )
 
 
 class Deploys(abc.ABC):

@@ -67,7 +67,7 @@ class Evaluator:
     ) -> Iterator[tuple[np.ndarray, HostArrays]]:
         """Each batch's indices and rows, without padding or broken examples."""
         if not indices:
-            raise UsageError("The split has no examples. Choose another.")
+            raise UsageError("The split has no examples. Choose another split.")
         function, size, found = self.jit(forward), self.batch_size(len(indices)), False
         with self._batches(examples, indices, size) as batches:
             # Each process has read only its share, so the flags travel with the outputs.
@@ -89,7 +89,9 @@ class Evaluator:
                     named = without_faults(outputs).items()
                     yield real[kept], {name: a[kept] if a.ndim else a[None] for name, a in named}
         if not found:
-            raise UsageError(f"All {len(indices):,} examples are broken. Replace them.")
+            raise UsageError(
+                f"All {len(indices):,} examples are broken and could not be read. Replace them."
+            )
 
     def survey(
         self, params: Arrays, buffers: Arrays, before: Arrays

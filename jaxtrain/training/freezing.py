@@ -22,8 +22,8 @@ def frozen_paths(settings: FinetuneSettings, tensors: Sequence[Tensor]) -> froze
     frozen = _match("freeze", settings.freeze, own) - _match("unfreeze", settings.unfreeze, own)
     if frozen and all(tensor.path in frozen for tensor in own if tensor.is_parameter):
         raise UsageError(
-            "'finetune.freeze' leaves nothing to train. Name what should learn in "
-            f"'finetune.unfreeze', from: {_top_level(own)}."
+            "'finetune.freeze' leaves nothing to train. Name the layers to train in "
+            f"'finetune.unfreeze'. The model's names start with: {_top_level(own)}."
         )
     return frozenset(frozen)
 

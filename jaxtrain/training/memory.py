@@ -22,7 +22,7 @@ def remedies(settings: Settings, devices: int) -> str:
     changes += [] if settings.remat else ["set 'remat'"]
     changes += ["set 'precision' to bfloat16"] if settings.precision == "float32" else []
     changes += ["set 'sharding' to fsdp"] if devices > 1 and settings.sharding == "data" else []
-    return f"To need less, {', '.join(changes)}, or lower 'batch_size'."
+    return f"To use less memory, {', '.join(changes)}, or lower 'batch_size'."
 
 
 @contextmanager
@@ -33,9 +33,9 @@ def explained(settings: Settings, devices: int) -> Iterator[None]:
         if is_out_of_memory(error):
             raise UsageError(
                 f"The run is out of memory ({headline(error)}). {remedies(settings, devices)} If "
-                "validation ran out, lower 'eval_batch_size'. On a GPU, check that no other "
-                f"program uses it; JAX takes {usable_share():.0%} of it, and "
-                "XLA_PYTHON_CLIENT_MEM_FRACTION=0.95 gives it more."
+                "this happened during validation, lower 'eval_batch_size'. On a GPU, check that no "
+                f"other program uses its memory. JAX takes {usable_share():.0%} of that memory, "
+                "and XLA_PYTHON_CLIENT_MEM_FRACTION=0.95 gives it more."
             ) from error
         if "NCCL" in str(error) and not isinstance(error, UsageError) and free_shared() < 2**28:
             raise UsageError(

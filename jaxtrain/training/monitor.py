@@ -66,7 +66,8 @@ class Monitor:
             cause = "the gradient is not finite" if math.isfinite(loss) else f"the loss is {loss}"
             raise DivergedError(
                 f"Training diverged at step {step}: {cause}. The checkpoints from before are "
-                "intact. Try a lower learning rate, clipping, or a wider 'precision'."
+                "intact. Try a lower learning rate, gradient clipping, or a 'precision' with more "
+                "range, such as float32."
             )
         self._steps += 1
         self._reporter.advance(step)

@@ -118,8 +118,8 @@ def _check_batch_size(settings: Settings, devices: int) -> None:
 def run_length(train: Examples, settings: Settings) -> RunLength:
     if settings.data.aug_repeats > 1 and isinstance(train, Sampled):
         raise UsageError(
-            "'data.aug_repeats' repeats the examples of a permutation, but these training data "
-            "compose each batch themselves. Set it to 1."
+            "'data.aug_repeats' needs training data that are shuffled in the usual way, but these "
+            "data compose each batch themselves. Set 'data.aug_repeats' to 1."
         )
     per_epoch = steps_per_epoch(train, settings.batch_size, settings.data)
     if not per_epoch:

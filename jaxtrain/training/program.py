@@ -89,7 +89,10 @@ class Program:
         values = self.task.constants()
         shapes = {path: a.shape for path, a in self.model.skeleton.outlines(Constant).items()}
         if wrong := [p for p in shapes if p not in values or values[p].shape != shapes[p]]:
-            raise UsageError(f"The task's constants lack a fitting array for {abridge(wrong)}.")
+            raise UsageError(
+                "The task's `constants` method must return an array of the right shape for "
+                f"{abridge(wrong)}."
+            )
         return {path: place(values[path], self._partitioner.replicated) for path in shapes}
 
     def step(self, state: TrainState, batch: Any) -> tuple[TrainState, StepReport]:
@@ -189,12 +192,15 @@ class Program:
         for update in self.updates:
             if update.whole_batch and settings.accum_steps > 1:
                 raise UsageError(
-                    f"The loss of '{update.name}' is taken over the whole batch, so its parts "
-                    "cannot be accumulated. Set 'accum_steps' to 1."
+                    f"The loss of '{update.name}' is taken over the whole batch, so its gradient "
+                    "cannot be accumulated over micro-batches. Set 'accum_steps' to 1."
                 )
         modules = nnx.iter_modules(self.model.outline)
         if settings.remat and not any(hasattr(m, "remat") for _, m in modules):
-            raise UsageError("This model has no blocks to rematerialise. Set 'remat' to false.")
+            raise UsageError(
+                "This model has no blocks to rematerialise (gradient checkpointing). Set 'remat' "
+                "to false."
+            )
 
 
 def compile_step(traced: jax.stages.Traced) -> jax.stages.Compiled:
@@ -206,7 +212,7 @@ def compile_step(traced: jax.stages.Traced) -> jax.stages.Compiled:
 def _check_groups(updates: Sequence[Update], params: Arrays) -> None:
     """Two updates may share a group, and so an optimizer. Names identify the state of both."""
     if len({update.name for update in updates}) < len(updates):
-        raise UsageError("Two updates of the task have the same name. Give each its own.")
+        raise UsageError("Two updates of the task have the same name. Give each its own name.")
     groups = {group.name: group for update in updates for group in update.groups}
     for group in (group for update in updates for group in update.groups):
         if group is not groups[group.name]:

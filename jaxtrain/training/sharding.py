@@ -140,7 +140,8 @@ def group_by_host(devices: list[jax.Device], hostnames: list[str]) -> list[list[
     if len(set(counts.values())) > 1:
         raise UsageError(
             f"The processes have unequal numbers of devices ({abridge(counts.values(), 16)}), so "
-            "they cannot share a batch evenly. Give each as many, with --local_device_ids."
+            "they cannot share a batch evenly. Give each process the same number, with "
+            "--local_device_ids."
         )
     devices = sorted(devices, key=lambda device: (device.process_index, device.id))
     return [

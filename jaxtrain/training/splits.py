@@ -17,7 +17,7 @@ from jaxtrain.training.data_record import DataRecord
 from jaxtrain.training.task import Task
 
 _MOST_UNDETECTED = 0.1
-_ALLOW = "To score them all the same, pass --config.data.allow_overlap."
+_ALLOW = "To score these samples anyway, pass --config.data.allow_overlap."
 
 
 @dataclass(frozen=True)

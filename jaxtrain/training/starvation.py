@@ -52,6 +52,6 @@ class Starvation:
             remedies.append("set 'data.transforms' to fast")
         is_shrunk = is_pack(data.source) and read_manifest(Path(data.source)).short_side
         if hasattr(data, "transforms") and not is_shrunk:
-            remedies.append("write the images smaller with `jaxtrain pack --short_side`")
+            remedies.append("downscale the images in advance with `jaxtrain pack --short_side`")
         remedies.append("raise 'data.threads' if the files are on a network")
         return [*remedies, "give the job more cores or a faster disk"]

@@ -87,9 +87,9 @@ def test_other_scripts_orders_are_recognised(unbroken, saved, order):
 def test_a_config_that_departs_from_the_file_is_pointed_out(saved, capsys):
     assert import_run(saved, optimizer__beta2=0.99, steps=60, ema_decay=0) == 0
     warnings = capsys.readouterr().err
-    assert "betas (0.9, 0.95) there and (0.9, 0.99) here" in warnings
+    assert "betas (0.9, 0.95) in the checkpoint and (0.9, 0.99) in the config" in warnings
     assert "The learning rate at step 3 was" in warnings
-    assert "The moving average is left out" in warnings
+    assert "The file's EMA weights are left out" in warnings
 
 
 def test_another_optimizer_is_refused_unless_only_weights_are_wanted(saved, capsys):
@@ -104,7 +104,10 @@ def test_another_optimizer_is_refused_unless_only_weights_are_wanted(saved, caps
 
 def test_other_groups_are_refused(saved, capsys):
     assert import_run(saved, optimizer__no_decay="fc*") == 2
-    assert "groups of 2, 3 parameters, and this one of 5." in capsys.readouterr().err
+    assert (
+        "groups of 2, 3 parameters, but the config's optimizer has groups of 5."
+        in capsys.readouterr().err
+    )
 
 
 def test_a_single_group_comes_back_as_one(saved):
@@ -237,7 +240,11 @@ def test_a_used_folder_stays_until_asked(unbroken, saved, capsys):
 
 @pytest.mark.parametrize(
     ("output", "cause"),
-    [("out.npz", "names no format"), ("old.pt", "exists"), ("old.pt/out.pt", "Cannot write")],
+    [
+        ("out.npz", "suffix of a known format"),
+        ("old.pt", "exists"),
+        ("old.pt/out.pt", "Cannot write"),
+    ],
 )
 def test_a_bad_output_is_refused(unbroken, capsys, output, cause):
     Path("old.pt").write_text("old")
@@ -259,4 +266,4 @@ def test_init_resumes_imports_once_and_then_resumes(unbroken, capsys):
         assert tiny.command("train", "--workdir=run", *flags) == 0
     assert tiny.losses("run") == tiny.losses(unbroken)[3:]
     assert tiny.command("train", "--workdir=run", *flags, "--noconfig.init_resumes") == 2
-    assert "init_resumes: True there, False here" in capsys.readouterr().err
+    assert "init_resumes: was True, now False" in capsys.readouterr().err

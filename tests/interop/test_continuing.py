@@ -74,7 +74,8 @@ def test_epochs_that_turn_out_to_differ_are_refused_when_the_data_come(unbroken,
     assert import_run(counting(export(unbroken, 4), 8), settings) == 0
     flags = tiny.flags(**settings | {"data.source": "digits"})
     assert tiny.command("train", "--workdir=run", "--allow_changes", *flags) == 2
-    assert "An epoch had 4 updates there and has 2 here" in capsys.readouterr().err
+    error = capsys.readouterr().err
+    assert "An epoch had 4 updates in the original run and has 2 with these data" in error
 
 
 def test_the_imported_weights_compete_for_the_best_and_the_sources_best_is_kept(unbroken):

@@ -102,7 +102,7 @@ def test_weights_that_are_not_finite_are_refused():
 def test_a_new_head_leaves_out_the_head_alone(before):
     arrays, changes = fitted(mapping(), weights(num_classes=before), new_head=True)
     assert {t.name for t in mapping() if t.path not in arrays} == {"head.weight", "head.bias"}
-    assert changes == ["Initialised afresh, for a new head: head.weight, head.bias."]
+    assert changes == ["Initialised from scratch, for the new head: head.weight, head.bias."]
 
 
 @pytest.mark.parametrize(("name", "prefix"), [("topomoe", 0), ("cls_vit", 1)])
@@ -150,9 +150,10 @@ def test_partial_loading_lists_all_that_it_leaves():
     del tensors["norm.bias"]
     arrays, changes = fitted(mapping(), tensors, partial=True)
     assert changes == [
-        "Left out, not in the model: mask_token.",
-        "Initialised afresh, missing there: norm.bias.",
-        "Initialised afresh, of another shape there: head.weight, head.bias.",
+        "Left out, because the model does not have them: mask_token.",
+        "Initialised from scratch, because the source lacks them: norm.bias.",
+        "Initialised from scratch, because the source has them in another shape: "
+        "head.weight, head.bias.",
     ]
     assert len({t.path for t in mapping()} - arrays.keys()) == 3
 

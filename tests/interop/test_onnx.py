@@ -120,7 +120,7 @@ def test_what_is_made_for_one_size_gets_a_fixed_one(capsys):
     imported("superres", f"{__name__}:Resizing", {})
     assert tiny.command("export", "run", "--output=m.onnx", "--config.tile.size=32") == 0
     assert sides("m.onnx") == ["batch", 3, 32, 32]
-    assert "Its size is fixed" in capsys.readouterr().err
+    assert "input size is fixed" in capsys.readouterr().err
 
 
 def test_fixed_shapes_and_float16():

@@ -59,4 +59,4 @@ def test_topomoes_weights():
 
 @pytest.mark.parametrize("name", ["resnet18d", "convnext_atto"])
 def test_no_model_is_named_that_does_not_fit(name):
-    assert "fit our model" not in refusal("resnet18", timms(name))
+    assert "fit the built-in model" not in refusal("resnet18", timms(name))

@@ -135,7 +135,7 @@ def test_flaxs_initial_weights_stand_out():
     ("words", "message"),
     [
         (["resnet81"], "Did you mean 'resnet18'"),
-        (["--checkpoint=a.pt"], "are about one model"),
+        (["--checkpoint=a.pt"], "apply to exactly one model"),
         ([*FLAGS, "--checkpoint=a.pt"], "Cannot read 'a.pt'"),
         (["resnet", "--config.seed=1"], "Leave out 'seed'"),
         (["resnet", "--config.model.layer=1"], "Did you mean 'model.layers'"),

@@ -83,7 +83,7 @@ def test_a_damaged_checkpoint_is_set_aside_and_the_one_before_is_used(run, unbro
 def test_with_none_intact_nothing_is_touched(run):
     for step in (4, 6):
         truncate(files_of(run / f"checkpoints/{step}")[-1])
-    with pytest.raises(jaxtrain.UsageError, match="no intact one"):
+    with pytest.raises(jaxtrain.UsageError, match="no intact checkpoint"):
         jaxtrain.train(tiny.config(**OFTEN), run)
     assert RunFolder(run).steps() == [4, 6]
 

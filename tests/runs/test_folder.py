@@ -31,8 +31,8 @@ def files():
 @pytest.mark.parametrize(
     ("flag", "message"),
     [
-        ("--workdir=gs://bucket/run", "is an address"),
-        ("--config.out_dir=s3://bucket", "is an address"),
+        ("--workdir=gs://bucket/run", "is a URL"),
+        ("--config.out_dir=s3://bucket", "is a URL"),
         ("--workdir=run/checkpoints/2", "lies among the checkpoints of"),
         ("--workdir=run/checkpoints", "lies among the checkpoints of"),
         ("--workdir=alone/state", "is part of a checkpoint"),
@@ -51,7 +51,7 @@ def test_a_place_that_is_no_run_folder_is_refused(run, command, flag, message, c
 def test_a_resume_keeps_the_checkpoints_that_the_run_was_told_to_keep(run):
     shutil.rmtree(run / "checkpoints/6")
     fewer = tiny.config(**ALL | {"keep_checkpoints": 1})
-    with pytest.raises(jaxtrain.UsageError, match=r"keep_checkpoints: 0 there, 1 here.*delete"):
+    with pytest.raises(jaxtrain.UsageError, match=r"keep_checkpoints: was 0, now 1.*delete"):
         jaxtrain.train(fewer, run)
     assert RunFolder(run).steps() == [2, 4]
     jaxtrain.train(fewer, run, allow_changes=True)

@@ -84,7 +84,7 @@ def test_other_settings_are_refused_unless_asked_for(unbroken):
     shutil.copytree(unbroken, "run")
     Path("run/notes.txt").write_text("mine")
     longer = tiny.config(**OFTEN | {"ema_decay": 0}, steps=8)
-    with pytest.raises(jaxtrain.UsageError, match=r"steps: 6 there, 8 here\n  ema_decay"):
+    with pytest.raises(jaxtrain.UsageError, match=r"steps: was 6, now 8\n  ema_decay"):
         jaxtrain.train(longer, "run")
 
     assert jaxtrain.train(longer, "run", allow_changes=True)["step"] == 8

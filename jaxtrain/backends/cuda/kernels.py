@@ -62,7 +62,10 @@ class Call:
             ours, theirs = (np.asarray(x, np.float32) for x in pair)
             gap, size = np.linalg.norm(ours - theirs), np.linalg.norm(theirs)
             if not gap <= bound * (size + bound):
-                return f"it differs from the plain form by {gap / (size + bound):.1e}"
+                return (
+                    "it differs from the plain JAX implementation by a relative error of "
+                    f"{gap / (size + bound):.1e}"
+                )
         return None
 
 

@@ -80,8 +80,8 @@ def _describe(gpu: Gpu, shape: str) -> list[jax.Device]:
                 "JAX_PLATFORMS=cpu before JAX starts, so that the plugin loads without a GPU."
             ) from None
         raise UsageError(
-            "--target needs JAX's CUDA plugin, though no GPU. On Linux, install jaxtrain's cuda13 "
-            "extra: pip install '.[cuda13]' in the checkout."
+            "--target needs JAX's CUDA plugin, although it does not need a GPU. On Linux, install "
+            "jaxtrain's cuda13 extra: pip install '.[cuda13]' in the checkout."
         ) from None
 
 

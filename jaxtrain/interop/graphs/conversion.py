@@ -69,13 +69,14 @@ class Conversion:
         except UsageError as error:
             sizes = " and ".join(_size(own) for own, trains in self.graphs if trains == training)
             raise UsageError(
-                f"The run can use '{name}' in {mode} on inputs of {sizes or 'no size'}. Inputs of "
-                f"{_size(shape)} need PyTorch and the module again. {error}"
+                f"The run has converted '{name}' for {mode} on inputs of {sizes or 'no size'}. "
+                f"Inputs of {_size(shape)} need PyTorch and the module's code, to convert it "
+                f"again. {error}"
             ) from None
         if not self._is_unchanged:
             raise UsageError(
-                f"Inputs of {_size(shape)} need '{name}' again, but it no longer computes what the "
-                "run does. Restore the code that the run was made with."
+                f"Inputs of {_size(shape)} need a new conversion of '{name}', but its code no "
+                "longer computes what the run does. Restore the code that the run was made with."
             )
         log.info(f"Converting '{name}' for {mode} on inputs of {_size(shape)}.")
         graph, errors = source.convert(shape, training)

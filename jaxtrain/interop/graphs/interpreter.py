@@ -95,7 +95,10 @@ def _run(
         try:
             values[node.name] = operator(context, *resolve(node.arguments), **keywords)
         except (TypeError, ValueError, IndexError, NotImplementedError) as error:
-            cause = f"jaxtrain lacks this form of '{node.operator}' ({headline(error)})."
+            cause = (
+                f"jaxtrain does not support '{node.operator}' with these arguments "
+                f"({headline(error)})."
+            )
             raise ConversionError(cause, node.layer) from error
     output = values[graph.output]
     output = laid_out(output, channels_last(4)) if len(output.shape) == 4 else plain(output)

@@ -40,7 +40,7 @@ class TorchModule(nnx.Module):
         for entry in conversion.entries:
             *scopes, last = parts = entry.name.split(".")
             if parts[0] in reserved or any(hasattr(TorchModule, part) for part in parts):
-                cause = "Flax or jaxtrain uses a part of this name. Rename it."
+                cause = "Flax or jaxtrain uses a part of this name. Rename the attribute."
                 raise ConversionError(cause, entry.name)
             owner: Any = reduce(_scope, scopes, self)
             kind: Any = nnx.BatchStat if last in _STATISTICS else nnx.Variable
@@ -112,7 +112,9 @@ def from_torch(module: "torch.nn.Module", example: "torch.Tensor") -> nnx.Module
     from jaxtrain.interop.graphs.source import Source
 
     if not (isinstance(module, torch.nn.Module) and len(getattr(example, "shape", ())) > 1):
-        raise UsageError("from_torch takes a torch.nn.Module, and a batch as its example.")
+        raise UsageError(
+            "from_torch takes a torch.nn.Module, and a batch of inputs as its example."
+        )
     source = Source(module)
     conversion = Conversion(lambda _: source, Origin(type(module).__name__))
     conversion.graph(tuple(example.shape[1:]), training=True)

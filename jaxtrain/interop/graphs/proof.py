@@ -86,7 +86,10 @@ def prove(
         tensors = {name: (params | others)[own] for name, own in names.items()}
         y, changed = apply(graph, tensors, _channels_last(x), draws, _replaying)
         if y.shape != (weights := _channels_last(direction)).shape:
-            raise ConversionError(f"its output has the shape {y.shape} here, not {weights.shape}.")
+            raise ConversionError(
+                f"its output has the shape {y.shape} after conversion, but {weights.shape} in "
+                "PyTorch."
+            )
         return (y * weights).sum(), (y, changed)
 
     rows = [draw if graph.takes_any_batch else _by_example(draw, batch) for draw in draws]
@@ -176,13 +179,13 @@ def _forward(module: torch.nn.Module, x: torch.Tensor) -> tuple[torch.Tensor, li
             output = module(x.clone())  # it may change its input
     except Exception as error:
         raise ConversionError(
-            f"it fails in float64 ({headline(error)}), in which its conversion is checked. Let it "
-            "follow the type of its input."
+            f"it fails in float64 ({headline(error)}), in which its conversion is checked. Make it "
+            "compute in the dtype of its input."
         ) from error
     if generators() != state:
         raise ConversionError(
-            "its forward pass draws from Python's or NumPy's random numbers, of which a graph "
-            "would keep one draw for ever. Draw with torch.rand."
+            "its forward pass draws from Python's or NumPy's random numbers, and the converted "
+            "model would reuse the same numbers at every step. Use torch.rand instead."
         )
     if not isinstance(output, torch.Tensor):
         raise ConversionError(f"it gives a {type(output).__name__}. Make it return one tensor.")
@@ -201,7 +204,9 @@ def _refuse_counters(module: torch.nn.Module, x: torch.Tensor) -> None:
         module(x.clone())
     for (layer, key), value in _numbers(module).items():
         if value != before.get((layer, key)):
-            cause = f"each pass changes '{key}', of which a graph would keep one value for ever."
+            cause = (
+                f"each pass changes '{key}', but the converted model would treat it as a constant."
+            )
             raise ConversionError(f"{cause} Make it a buffer.", layer)
 
 
@@ -211,7 +216,9 @@ def _channels_last(x: Any) -> Any:
 
 def _by_example(draw: np.ndarray, batch: int) -> np.ndarray:
     if not draw.ndim or len(draw) % batch:
-        raise ConversionError("it fixes its batch size, and draws one number for the whole batch.")
+        raise ConversionError(
+            "it works only at a fixed batch size, and draws one random number for the whole batch."
+        )
     return draw.reshape(batch, -1)
 
 

@@ -168,7 +168,7 @@ def _adaptive_average_pool(x: Any, size: Sequence[int]) -> Any:
 def _grid_sample(x: Any, grid: Any, mode: int, padding: int, align_corners: bool) -> Any:
     """`mode` 0 is bilinear and 1 nearest. `padding` 0 is zeros, and 1 repeats the border."""
     if mode > 1 or padding > 1:
-        raise NotImplementedError("it takes neither bicubic nor reflection")
+        raise NotImplementedError("bicubic interpolation and reflection padding are not supported")
     sides = np.array(x.shape[2:0:-1])
     grid = (at_least_float32(grid) + 1) / 2
     at = grid * (sides - 1) if align_corners else grid * sides - 0.5

@@ -53,12 +53,14 @@ def read_conversions(
             listed = json.loads(file["json"].tobytes(), object_hook=partial(_decode, file))
         conversions = [_conversion(create, **stored) for stored in listed]
     except (ValueError, TypeError, KeyError, EOFError, BadZipFile, zlib.error) as error:
-        raise UsageError(f"'{path}' does not hold graphs ({headline(error)}).") from None
+        raise UsageError(
+            f"'{path}' does not hold the graphs of a converted PyTorch module ({headline(error)})."
+        ) from None
     graphs = (graph for conversion in conversions for graph in conversion.graphs.values())
     operators = {node.operator for graph in graphs for node in graph.nodes}
     if unknown := sorted(name for name in operators if not find_operator(name)):
         raise UsageError(
-            f"'{path}' has operators that jaxtrain lacks: {abridge(unknown)}. Upgrade."
+            f"'{path}' has operators that jaxtrain lacks: {abridge(unknown)}. Upgrade jaxtrain."
         )
     return conversions
 

@@ -49,8 +49,8 @@ def trace(module: torch.nn.Module, shape: tuple[int, ...], *, training: bool) ->
         dict(module.named_buffers(remove_duplicate=False)).keys() & entries
     ):
         raise ConversionError(
-            f"its forward pass changes '{min(lost)}', which is no buffer of its state dict. "
-            "Register it as one, or leave it unchanged."
+            f"its forward pass changes '{min(lost)}', which is not a buffer in its state dict. "
+            "Register it as a persistent buffer, or leave it unchanged."
         )
     outputs = signature.user_outputs
     if len(outputs) != 1 or not isinstance(outputs[0], str):

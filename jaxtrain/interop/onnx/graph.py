@@ -106,7 +106,7 @@ class Graph:
         elif all(number * base[axis] == first * side for axis, (side, number) in moves.items()):
             slope = Fraction(first, math.prod(base[axis] for axis in moves))
         else:
-            raise SizeDependentError("one of its shapes is no simple function of the size")
+            raise SizeDependentError("one of its shapes is not a simple function of the input size")
         offset = (first - slope * math.prod(base[axis] for axis in moves)) * slope.denominator
         sides = self.add("Gather", self.add("Shape", INPUT), np.array(list(moves), np.int64))
         size = self.add("ReduceProd", sides) if len(moves) > 1 else sides

@@ -32,7 +32,7 @@ def to_onnx(
     """
     traces = [trace(function, shape) for shape in shapes]
     if len({tuple(step.name for step in steps) for steps, _ in traces}) > 1:
-        raise SizeDependentError("it takes other steps at other sizes")
+        raise SizeDependentError("it runs different operations at different input sizes")
     graph, values = Graph(shapes, opset, half), {0: Value(INPUT)}
 
     def read(alike: Sequence[Operand]) -> Any:
@@ -77,7 +77,7 @@ def _translate(graph: Graph, operands: Sequence[Any]) -> list[Any]:
         results = OPERATORS[step.name](graph, step, *operands)
     except NotImplementedError:
         raise UsageError(
-            f"This model cannot be written as ONNX: jaxtrain has no translation of its "
+            "This model cannot be written as ONNX: jaxtrain has no translation of its operation "
             f"'{step.name}'. Export its weights as .safetensors instead."
         ) from None
     return results if isinstance(results, list) else [results]

@@ -114,7 +114,7 @@ def test_a_wrong_kernel_and_one_that_cannot_run_give_way_to_the_plain_form(
     assert "attention_forward" in text
     assert "norm_forward" not in text and "callback" not in text
     log = capsys.readouterr().err
-    assert "The fused kernel 'norm' is not used: it differs from the plain form" in log
+    assert "The fused kernel 'norm' is not used: it differs from the plain JAX" in log
     assert "The fused kernel 'mix' is not used: it failed with" in log
 
 

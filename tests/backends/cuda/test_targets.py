@@ -53,7 +53,7 @@ def test_plain_kernels_on_an_a100_that_is_too_small(monkeypatch, capsys):
     text = Path("step.hlo").read_text()
     assert re.search(MATRIX, text) and "gpu.triton" not in text
     assert not figures["fits"]
-    assert "It does not fit. To need less, raise 'accum_steps'" in capsys.readouterr().err
+    assert "It does not fit. To use less memory, raise 'accum_steps'" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
