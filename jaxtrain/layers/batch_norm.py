@@ -55,8 +55,9 @@ class BatchNorm(nnx.Module):
         count, axes = x.size // x.shape[-1], tuple(range(x.ndim - 1))
         if count < 2:
             raise UsageError(
-                f"Batch norm got one value for each channel, in an input of shape {x.shape}. "
-                "Use a larger batch or larger images, or call the model's eval() first."
+                f"Batch norm got only one value for each channel, in an input of shape {x.shape}, "
+                "so it cannot compute a variance. Use a larger batch or larger images, or call the "
+                "model's eval() first."
             )
         mean, var = x.mean(axes), x.var(axes)
         if self.track_running_stats:

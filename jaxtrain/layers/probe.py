@@ -10,9 +10,9 @@ from jax import Array
 class Probe:
     """Collects intermediate results of a forward pass, such as features or attention weights.
 
-    Pass a probe to a model, and then index it by a kind of result to get a dict of arrays by layer
-    name. The model computes only the kinds that the probe asks for. The dict is empty if the model
-    does not record that kind.
+    `Probe(*kinds)` takes the kinds of result that you want, and the model computes only those.
+    After the forward pass, `probe[kind]` is a dict of arrays by layer name. The dict is empty if
+    the model does not record that kind.
 
     ```python
     probe = jaxtrain.Probe("features", "attention")
@@ -33,9 +33,6 @@ class Probe:
     - `experts` is the weight of each of TopoMoE's experts at each position, as (positions,
       experts). For `softmoe`, a batch axis comes first.
     - `solver` is the step sizes of `dnw_continuous_time`, and whether each step was accepted.
-
-    Args:
-        *kinds: The kinds of result to collect.
     """
 
     def __init__(self, *kinds: str) -> None:

@@ -61,7 +61,7 @@ def look_up(name: str) -> Architecture:
             return models[name]
     for refuse in provided("refuse_model"):
         refuse(name)
-    hint = f"For a model of timm's, write 'timm/{name}'."
+    hint = f"To use timm's model of that name, write 'timm/{name}'."
     raise UsageError(f"Unknown model '{name}'. {suggest(name, list_models())} {hint}")
 
 
@@ -106,12 +106,14 @@ def _from_signature(name: str) -> Architecture:
             if "'rngs'" not in str(error):
                 raise
             raise UsageError(
-                f"'{name}' takes any keywords, so it was taken for a Flax model ({error}). If it "
-                "builds a torch.nn.Module, list its arguments in place of **kwargs."
+                f"'{name}' accepts any keyword argument, so jaxtrain called it as a Flax model, "
+                f"which failed ({error}). If it builds a torch.nn.Module, list its arguments in "
+                "place of **kwargs."
             ) from error
         if not isinstance(model, nnx.Module):
             raise UsageError(
-                f"The model '{name}' gave a {type(model).__name__}. It must give an nnx.Module."
+                f"The model '{name}' returned a {type(model).__name__}, but it must return an "
+                "nnx.Module."
             )
         return model
 

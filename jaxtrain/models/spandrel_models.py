@@ -50,7 +50,7 @@ def list_architectures() -> dict[str, Callable[..., Any]]:
 
 def _cugan(scale: int = 4, in_channels: int = 3, out_channels: int = 3, pro: bool = False) -> Any:
     if scale not in (2, 3, 4):
-        raise UsageError(f"RealCUGAN enlarges by 2, 3 or 4, and not by {scale}. Change 'scale'.")
+        raise UsageError(f"RealCUGAN upscales by 2, 3 or 4, and not by {scale}. Change 'scale'.")
     create = list_architectures()[f"UpCunet{scale}x"]
     return create(in_channels=in_channels, out_channels=out_channels, pro=pro)
 

@@ -34,7 +34,10 @@ def find(name: str) -> Architecture:
 
     def create(img_size: int, **options: Any) -> Any:
         if taken := [key for key in options if key.startswith(_REFUSED)]:
-            raise UsageError(f"'{taken[0]}' is no option here. Name the weights in 'init_from'.")
+            raise UsageError(
+                f"'{taken[0]}' cannot be used as an option of a timm model. To start from "
+                "pretrained weights, name them in 'init_from'."
+            )
         try:
             return timm.create_model(own, img_size=img_size, **options)
         except TypeError as error:

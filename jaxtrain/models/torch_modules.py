@@ -97,8 +97,9 @@ class Builder:
             if not self.is_stored:
                 raise
             raise UsageError(
-                f"The run has graphs only for the options {self.conversions[0].origin.options} of "
-                f"'{self.name}'. Others need PyTorch and the module again. {error}"
+                f"The run stores '{self.name}' converted only for the options "
+                f"{self.conversions[0].origin.options}. To use other options, you need PyTorch and "
+                f"the module's code. {error}"
             ) from None
         return self.conversions[-1]
 

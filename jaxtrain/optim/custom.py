@@ -29,9 +29,9 @@ class CustomOptions(GroupOptions):
         """As JSON gives them back, so that a resumed run passes the same arguments."""
         if not _is_plain(value):
             raise ValueError(
-                f"'{cls.group}.{info.field_name}' is stored with the run, so it can hold only "
-                "numbers, text, lists and mappings with text for keys. Set the rest in a function "
-                "of your own."
+                f"'{cls.group}.{info.field_name}' is stored with the run as JSON, so it can hold "
+                "only numbers, strings, lists and dicts with string keys. To pass anything else, "
+                "wrap the call in a function of your own."
             )
         return json.loads(json.dumps(value))
 
@@ -43,8 +43,9 @@ def custom_optimizer(
     trial = _try(function, settings.name, settings, "options")
     if not (hasattr(trial, "init") and hasattr(trial, "update")):
         raise UsageError(
-            f"'{settings.name}' gave a {type(trial).__name__}. As '{settings.group}.name' it "
-            "must map the rate to an optax.GradientTransformation."
+            f"'{settings.name}' gave a {type(trial).__name__}. The function in "
+            f"'{settings.group}.name' must take the learning rate and return an "
+            "optax.GradientTransformation."
         )
     return lambda rate: function(rate, **settings.options)
 
@@ -53,13 +54,14 @@ def custom_schedule(name: str, settings: CustomOptions) -> optax.Schedule:
     schedule = _try(import_plugin(name), name, settings, "schedule_options")
     try:
         shape = jax.eval_shape(lambda step: jnp.float32(schedule(step)), jnp.int32(0)).shape
-        cause = f"gives rates of shape {shape}" if shape else ""
+        cause = f"gives learning rates of shape {shape}" if shape else ""
     except TypeError as error:  # JAX's errors about tracers are of this type too
         cause = f"fails on a traced step ({str(error).splitlines()[0]})"
     if cause:
         raise UsageError(
-            f"What '{name}' returns {cause}. As '{settings.group}.schedule' it must return a "
-            "function from the number of updates to the rate, written with jax.numpy."
+            f"What '{name}' returns {cause}. The function in '{settings.group}.schedule' must "
+            "return a function from the number of updates to one learning rate, written with "
+            "jax.numpy."
         )
     return schedule
 
@@ -70,8 +72,8 @@ def _try(function: Any, name: str, settings: CustomOptions, key: str) -> Any:
         return function(settings.lr, **options)
     except (TypeError, ValueError) as error:
         raise UsageError(
-            f"Cannot call '{name}' with the rate and {dict(options)}: {error}. Give its other "
-            f"arguments in '{settings.group}.{key}'."
+            f"Cannot call '{name}' with the learning rate and {dict(options)}: {error}. Give its "
+            f"other arguments in '{settings.group}.{key}'."
         ) from error
 
 

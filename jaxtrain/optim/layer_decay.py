@@ -63,9 +63,9 @@ class LayerDecay:
         except UnplacedError as error:
             raise UsageError(
                 f"'{settings.group}.layer_decay' cannot tell the layers of this model from the "
-                f"names {abridge(error.args[0], 3)}. It knows a stem, numbered blocks and a head, "
-                "named as in timm's ViT, ResNet, ConvNeXt, Swin or EfficientNet. Leave it out, or "
-                "spare the first layers with 'finetune.freeze'."
+                f"names {abridge(error.args[0], 3)}. It needs a stem, numbered blocks and a head "
+                "that are named as in timm's ViT, ResNet, ConvNeXt, Swin or EfficientNet. Leave it "
+                "out, or freeze the first layers with 'finetune.freeze' instead."
             ) from None
         decay, least = settings.layer_decay or 1.0, settings.layer_decay_min_scale
         distances = range(max(layers.values()), -1, -1)

@@ -60,7 +60,8 @@ class ScheduleOptions(CustomOptions):
     def _check_schedule(self) -> Self:
         if self.schedule == "step" and self.step_size is None:
             raise ValueError(
-                f"The schedule 'step' needs '{self.group}.step_size', in {self.schedule_unit}s."
+                f"The schedule 'step' needs '{self.group}.step_size'. Set it to the number of "
+                f"{self.schedule_unit}s between two decays of the learning rate."
             )
         return self
 

@@ -54,7 +54,7 @@ class OptimizerSettings(
         if value not in choices and not is_plugin(value):
             raise ValueError(
                 f"'{cls.group}.{info.field_name}' cannot be '{value}'. {suggest(value, choices)} "
-                f"Your own is written as {_PLUGIN}."
+                f"To use a function of your own, name it as {_PLUGIN}."
             )
         return value
 

@@ -18,8 +18,9 @@ class SGDOptions(RuleOptions):
     def _check_nesterov(self) -> Self:
         if self.nesterov and not (self.name == "sgd" and self.momentum):
             raise ValueError(
-                f"'{self.group}.nesterov' is a kind of SGD's momentum. Set '{self.group}.name' to "
-                f"sgd and '{self.group}.momentum' above 0, or leave it out."
+                f"'{self.group}.nesterov' works only for SGD with momentum. Set "
+                f"'{self.group}.name' to sgd and '{self.group}.momentum' above 0, or turn "
+                f"'{self.group}.nesterov' off."
             )
         return self
 

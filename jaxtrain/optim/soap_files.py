@@ -56,13 +56,17 @@ def read(
     """The regular state dict, and the other arrays by their names in the optax state."""
     groups, found = saved["param_groups"], _by_parameter(saved["state"])
     if not all("precondition_frequency" in group for group in groups):
-        raise UsageError(f"It was trained with another optimizer than soap_sf. {REMEDY}")
+        raise UsageError(f"The file was saved by another optimizer than soap_sf. {REMEDY}")
     if found and any(group.get("foreach") is False for group in groups):
-        raise UsageError(f"With 'foreach' off, its soap_sf saved no count of updates. {REMEDY}")
+        raise UsageError(
+            "The file's soap_sf ran with 'foreach' off, so it did not save its number of updates. "
+            f"{REMEDY}"
+        )
     keys = [key for group in groups for key in group["params"]]
     if len(keys) != len(divisions):
         raise UsageError(
-            f"Its optimizer has {len(keys)} parameters, and this one {len(divisions)}. {REMEDY}"
+            f"The file's optimizer has {len(keys)} parameters, but this run's optimizer has "
+            f"{len(divisions)}. {REMEDY}"
         )
     state, arrays = {}, {}
     for position, entries in _assign(found, divisions, weights).items():
@@ -107,8 +111,9 @@ def _assign(
     if not found:
         return {}
     raise UsageError(
-        "Its soap_sf has other shapes than this one. It belongs to another model, or that run had "
-        f"another 'max_precond_dim', 'merge_dims', 'split' or 'precondition_1d'. {REMEDY}"
+        "The file's soap_sf state has other shapes than this run needs. Either it belongs to "
+        "another model, or it was trained with another 'max_precond_dim', 'merge_dims', 'split' or "
+        f"'precondition_1d'. {REMEDY}"
     )
 
 

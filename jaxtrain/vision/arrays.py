@@ -121,7 +121,10 @@ class ArrayTask(Task, ChecksData, FileConventions):
         for note in self._dataset.unheard(samples.data.notes):
             log.info(note.replace(" images", " samples"))
         if missing := self.shapes.keys() - samples.arrays.keys():
-            raise UsageError(f"'{samples.data.origin}' lacks {abridge(sorted(missing))}. Add it.")
+            raise UsageError(
+                f"'{samples.data.origin}' lacks {abridge(sorted(missing))}. Every split needs the "
+                "same arrays as the training data."
+            )
         return self._present(samples, self.shapes, samples.data.origin)
 
     def _present(self, samples: ArrayExamples, names: Iterable[str], origin: str) -> ArrayExamples:
@@ -187,17 +190,18 @@ class ArrayTask(Task, ChecksData, FileConventions):
                 place = whole[(slice(None), *examples.box(section, patch))]
                 if rows.size != place.size * examples.patches:
                     raise UsageError(
-                        f"The output '{name}' has the shape {rows.shape[1:]}, and its section "
-                        f"{place.shape[1:]}. Give 'data.sections' a '{STORED}{section}' with the "
-                        "output's shape, or rename the output."
+                        f"The output '{name}' has the shape {rows.shape[1:]}, but the array "
+                        f"'{section}' that it predicts has the shape {place.shape[1:]}. Add an "
+                        f"entry '{STORED}{section}' with the output's shape to 'data.sections', or "
+                        "rename the output."
                     )
                 place[...] = rows[patch :: examples.patches].reshape(place.shape)
             scaling = self.scalings[section]
             if scaling.norm in DEVIATIONS and len(scaling.mean) not in (1, shape[0]):
                 raise UsageError(
                     f"'{STORED}{section}' has {shape[0]} channels, but '{section}' is normalised "
-                    f"by the means of {len(scaling.mean)}. Set 'data.norm' to threshold, or rename "
-                    f"the output '{name}'."
+                    f"with the means of {len(scaling.mean)} channels. Set 'data.norm' to "
+                    f"threshold, or rename the output '{name}'."
                 )
             outputs[name] = scaling.back(whole)
         return outputs

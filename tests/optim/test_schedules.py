@@ -65,7 +65,7 @@ def branching(rate):
 @pytest.mark.parametrize(
     ("schedule", "message"),
     [
-        ("step", "needs 'optimizer.step_size', in epochs"),
+        ("step", "needs 'optimizer.step_size'.*number of epochs"),
         ("cosin", "Did you mean 'cosine'"),
         ("optax:cosine_decay_schedule", "decay_steps.*'optimizer.schedule_options'"),
         ("tests.optim.test_schedules:branching", "written with jax.numpy"),

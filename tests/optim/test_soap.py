@@ -178,10 +178,10 @@ def test_a_state_that_does_not_fit_is_refused(trained):
     broken = run.save(arrays | {"basis/b/0/1": np.full((3, 3), np.nan, "f")})
     for reader, state, message in [
         (Run(run.tensors, precondition_1d=True), saved, "other shapes.*'precondition_1d'"),
-        (Run(run.tensors[1:]), saved, "has 4 parameters, and this one 3"),
+        (Run(run.tensors[1:]), saved, "has 4 parameters, but this run's optimizer has 3"),
         (Run(run.tensors, name="adamw_sf", precondition_frequency=10), saved, "another optimizer"),
         (run, adam, "another optimizer"),
-        (run, saved | {"param_groups": [group | {"foreach": False}]}, "saved no count"),
+        (run, saved | {"param_groups": [group | {"foreach": False}]}, "did not save its number"),
         (run, saved | {"param_groups": [group | {"step": "4"}]}, "no count of updates"),
         (run, broken, "not finite: basis/b/0/1"),
     ]:

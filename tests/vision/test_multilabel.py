@@ -39,7 +39,7 @@ def test_a_table_trains_evaluates_and_predicts(capsys):
     options = {"data__source": "data", "best_metric": "mAP", "figures": ("image_grid",)}
     config = tiny.config(task="multilabel", optimizer__lr=0.05, steps=20, **options)
     assert jaxtrain.train(config, "run")["best"]["mAP"] == 100
-    assert "lacks: blue" in capsys.readouterr().err
+    assert "has: blue" in capsys.readouterr().err
 
     assert tiny.command("evaluate", "run") == 0
     scores = json.loads(capsys.readouterr().out.splitlines()[-1])

@@ -34,8 +34,9 @@ class DNWLayout(CheckpointLayout):
         masks = {t.path: weights[t.path] for t in tensors if t.derivation and t.path in weights}
         if not masks:
             raise UsageError(
-                "'finetune.rewind_to' would keep nothing of 'init_from', since the model fixes no "
-                "mask. Set 'model.graph' to fine_tune, or leave it out."
+                "'finetune.rewind_to' would keep nothing of 'init_from', because this model has no "
+                "fixed mask of edges. Set 'model.graph' to fine_tune, or leave "
+                "'finetune.rewind_to' out."
             )
         return masks
 

@@ -1,4 +1,4 @@
-"""Count a run's edges, export them, or remove its dead nodes. The last line is JSON.
+"""Count or export the edges of a DNW run, or remove its dead nodes. The counts are printed as JSON.
 
 examples:
   jaxtrain wiring runs/dnw
@@ -16,8 +16,21 @@ from jaxtrain.commands.run_arguments import add_overwrite, guarded, open_stored,
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_run(parser)
     add = parser.add_argument
-    add("--output", type=Path, metavar="FILE", help="for the edge list: .csv, .tsv or .jsonl")
-    add("--shrink", type=Path, metavar="RUN", help="a new run, of the model without dead nodes")
+    add(
+        "--output",
+        type=Path,
+        metavar="FILE",
+        help="Write the list of edges to this .csv, .tsv or .jsonl file. Each edge has its graph, "
+        "source node, target node and weight.",
+    )
+    add(
+        "--shrink",
+        type=Path,
+        metavar="RUN",
+        help="Create a new run in this folder, with a copy of the model from which the dead nodes "
+        "are removed. A node is dead if it has no outgoing edge, or if it is an output "
+        "without an incoming edge. This works only for mobilenet_v1_like.",
+    )
     add_overwrite(parser)
 
 

@@ -41,7 +41,7 @@ _PIPELINES: dict[str, dict[str, Any]] = {
 _WITHOUT_MEANING = {
     "log_dir": "the run's folder holds its logs",
     "gpus": "every visible device is used",
-    "use_dgl": "the sums are dense products",
+    "use_dgl": "graphs are computed as dense matrix multiplications",
     "fast_eval": "see `jaxtrain wiring --shrink`",
 }
 
@@ -143,9 +143,15 @@ class DNWExperiment(OptionFile):
 
     def _check_sources(self) -> None:
         if self.use_graph and self.graph != "fine_tune":
-            raise UsageError("'use_graph' fixes a graph's mask. Set 'graph' to fine_tune.")
+            raise UsageError(
+                "'use_graph' takes a fixed set of edges from a checkpoint, which only the "
+                "fine_tune graph supports. Set 'graph' to fine_tune."
+            )
         if self.use_init and not self.use_graph:
-            raise UsageError("'use_init' rewinds the weights of 'use_graph'. Set that too.")
+            raise UsageError(
+                "'use_init' rewinds the weights of the graph that 'use_graph' names. Set "
+                "'use_graph' too."
+            )
         if self.evaluate and not (self.resume or self.use_graph):
             raise UsageError("'evaluate' would score random weights. Set 'resume' to a checkpoint.")
 
@@ -203,7 +209,9 @@ def _inherit(reader: Reader, path: Path, values: dict[str, Any]) -> dict[str, An
             )
         return _inherit(reader, path, base) | own
     if not (isinstance(base, str) and is_yaml(path)):
-        raise UsageError(f"In '{path}': 'base' must be in a YAML file, and name one other.")
+        raise UsageError(
+            f"In '{path}': 'base' works only in a YAML file, and must name exactly one other file."
+        )
     file = _find_base(path, base)
     with reader.following("base", path, file):
         return _inherit(reader, file, reader.parse(file)) | own
@@ -225,5 +233,7 @@ def _class_of(key: str, value: str, known: dict[str, Any]) -> str:
     """The original names a class as `module:Class`."""
     name = value.rpartition(":")[2]
     if name not in known:
-        raise UsageError(f"'{key}' is '{value}', which has no counterpart. {suggest(name, known)}")
+        raise UsageError(
+            f"'{key}' is '{value}', which has no counterpart in jaxtrain. {suggest(name, known)}"
+        )
     return name

@@ -55,8 +55,9 @@ class SparseResNetLayout(CheckpointLayout):
         if None in presets or len(presets) == 1 or presets <= set(DENSE_PRESETS):
             return None
         return (
-            f"'{source}' was trained as {self._saved_preset}, and {self._options.preset} uses "
-            f"other weights of it. Pass --config.model.preset={self._saved_preset}."
+            f"'{source}' was trained as {self._saved_preset}, but the config's preset is "
+            f"{self._options.preset}, which would prune its weights differently. Pass "
+            f"--config.model.preset={self._saved_preset}."
         )
 
     def write(self, snapshot: Snapshot, path: Path) -> dict[Path, Any]:
@@ -77,9 +78,15 @@ class SparseResNetLayout(CheckpointLayout):
     def export_warnings(self) -> Sequence[str]:
         warnings = []
         if self._options.preset not in _ORIGINAL_PRESETS:
-            warnings.append(f"The original has no preset {self._options.preset}.")
+            warnings.append(
+                f"The original has no preset {self._options.preset}, so DNW's own code cannot "
+                "prune these weights as this run does."
+            )
         if not self._depth():
-            warnings.append("The original has no ResNet with these 'layers' and 'channels'.")
+            warnings.append(
+                "The original has no ResNet with these 'layers' and 'channels', so DNW's own code "
+                "cannot load this file."
+            )
         return warnings
 
     def _depth(self) -> str | None:

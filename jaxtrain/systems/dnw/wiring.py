@@ -77,11 +77,11 @@ class Wiring:
         record, folder = self._run.checkpoint.record, RunFolder(workdir)
         if not isinstance(self._model, MobileNetV1Like):
             raise UsageError(
-                f"--shrink takes a mobilenet_v1_like, and this run has a "
-                f"{record.config['model']['name']}. Leave it out."
+                "--shrink takes a mobilenet_v1_like, but this run's model is "
+                f"{record.config['model']['name']}. Leave out --shrink."
             )
         if workdir.exists() and (workdir.is_file() or any(workdir.iterdir())):
-            raise UsageError(f"'{workdir}' is in use. Give --shrink a new folder.")
+            raise UsageError(f"'{workdir}' is in use. Give --shrink a new or empty folder.")
         folder.check_place()
         options, tensors = without_dead_nodes(self._model)
         model = {"name": "mobilenet_v1_like"} | options.model_dump()
@@ -95,4 +95,7 @@ class Wiring:
             widths[0][0] + sum(sum(block[1:]) for block in widths)
             for widths in (self._model.options.widths, options.widths)
         )
-        log.info(f"Kept {after:,} of {before:,} nodes, in the run '{workdir}'.")
+        log.info(
+            f"Kept {after:,} of {before:,} nodes, and saved the smaller model as the run "
+            f"'{workdir}'."
+        )

@@ -79,7 +79,8 @@ class PartFiles(CheckpointLayout):
         files = [name.optimizer(part) for part in self._optimizers]
         if name.epoch != latest and files[0].exists():
             log.info(
-                f"'{files[0].name}' is of epoch {latest}, not {name.epoch}, so it is left out."
+                f"'{files[0].name}' is of epoch {latest}, not {name.epoch}, so the optimizer state "
+                "is not loaded."
             )
         usable = name.epoch == latest and all(file.exists() for file in files)
         optimizers = [read_file(file) for file in files] if usable else []

@@ -133,11 +133,16 @@ def read(recipe: str, overrides: Mapping[str, Any]) -> tuple[dict[str, Any], Any
 def _read_three(recipe: str, overrides: Mapping[str, Any]) -> tuple[dict[str, Any], Any]:
     names = [name.strip() for name in recipe.split(",")]
     if len(names) != len(_FOLDERS) or not all(names):
-        raise UsageError(f"'{recipe}' is not three files. Give MODEL.json,DATA.json,RUN.json.")
+        raise UsageError(
+            f"'{recipe}' is not a list of three files. Give them as MODEL.json,DATA.json,RUN.json."
+        )
     paths = [_locate(name, kind) for name, kind in zip(names, _FOLDERS, strict=True)]
     for path in paths[1:]:
         if parse(path).get("name") in tuple(_TASKS):
-            raise UsageError(f"'{path}' is a model. Give the model, the data set, then the run.")
+            raise UsageError(
+                f"'{path}' is a model file, but it is not first in the list. Give the model, the "
+                "data set, then the run."
+            )
 
     ours = {key for key, _ in find_task("classification").Settings.walk()}
     remaining = dict(overrides)
@@ -166,7 +171,9 @@ def _locate(name: str, kind: str, beside: Path | None = None) -> Path:
     places = [*files, *(home / file for home in filter(None, (beside, folder)) for file in files)]
     if found := next((place for place in places if place.is_file()), None):
         return found
-    raise UsageError(f"There is no {kind} file '{name}', here or in {folder}. Give its path.")
+    raise UsageError(
+        f"There is no {kind} file '{name}' in the working directory or in {folder}. Give its path."
+    )
 
 
 def _read(schema: type[File], path: Path, overrides: Mapping[str, Any]) -> File:
@@ -228,8 +235,8 @@ def _data(model: ModelFile, data: DataFile, path: Path, is_elsewhere: bool) -> d
     sources = [part.path or ("digits" if part.name == "digits" else "") for part in parts]
     if not all(sources) and not is_elsewhere:
         raise UsageError(
-            f"In '{path}': the data set '{parts[sources.index('')].name}' has no 'path'. Give "
-            "that of its arrays (.npz or .mat) or images there, or with --config.data.source."
+            f"In '{path}': the data set '{parts[sources.index('')].name}' has no 'path'. Set "
+            "'path' to its arrays (.npz or .mat) or its images, or pass --config.data.source."
         )
     folds, is_mnist = data.cross_folder, any(part.name == "MNIST" for part in parts)
     if is_mnist and folds:

@@ -89,9 +89,9 @@ class WGANGP(ArrayTask, Predicts):
         shapes, origin = self.example_shapes, self.settings.data.source
         if not {"source", "target"} <= shapes.keys():
             raise UsageError(
-                f"'{origin}' has {abridge(shapes)}, but WGAN-GP needs a target to imitate and a "
-                "source to make it from. Name the arrays so, or set 'data.noise_size' for a "
-                "source of noise."
+                f"'{origin}' has {abridge(shapes)}, but WGAN-GP needs an array called target to "
+                "imitate and an array called source to generate from. Rename the arrays, or set "
+                "'data.noise_size' to generate from noise."
             )
         if math.prod(self.shapes["target"]) == 1:
             raise UsageError(
@@ -171,7 +171,10 @@ class WGANGP(ArrayTask, Predicts):
     def predict(self, runner: Runner, files: Mapping[str, str], output: Path, top_k: int) -> int:
         (source,) = files.values()
         if output.suffix.lower() not in (*SUFFIXES, ".png"):
-            raise UsageError(f"'{output}' names no format. End it in .npz, .mat or .png.")
+            raise UsageError(
+                f"The extension of '{output}' names no format that a WGAN-GP can write. End it in "
+                ".npz, .mat or .png."
+            )
         sources = self._sources(source)
         made = self._made_from(runner, sources, source)
         if output.suffix.lower() in SUFFIXES:
@@ -201,19 +204,23 @@ class WGANGP(ArrayTask, Predicts):
         if given.isdecimal() and int(given):
             if not self._has_noise:
                 raise UsageError(
-                    "This generator was trained on sources of your own, so none can be drawn. "
-                    "Give an .npz or .mat file with an array called source."
+                    "This generator was trained on sources of your own and not on noise, so its "
+                    "inputs cannot be drawn at random. Give an .npz or .mat file with an array "
+                    "called source."
                 )
             return draw_noise(self.settings.seed, int(given), math.prod(self.shapes["source"]))
         if path.suffix.lower() not in array_files.SUFFIXES:
             raise UsageError(
-                f"'{given}' is no input for a generator. Give the number of samples to draw, or an "
-                ".npz or .mat file with an array called source."
+                f"'{given}' is not a valid input for a generator. Give the number of samples to "
+                "draw, or an .npz or .mat file with an array called source."
             )
         arrays = array_files.read_named(path)
         names = [name for name in arrays if len(arrays) == 1 or name in ("source", "real_source")]
         if not names or not (sources := arrays[names[0]]).ndim or not sources.size:
-            raise UsageError(f"'{path}' has {abridge(arrays)}. Give it an array called source.")
+            raise UsageError(
+                f"'{path}' has {abridge(arrays)}, but the generator needs a non-empty array called "
+                "source. Add that array to the file."
+            )
         array_files.check_numbers(sources, f"'{names[0]}' of '{path}'")
         return sources
 

@@ -1,12 +1,9 @@
-"""Rank images by a logical query over a run's labels, and draw the best.
+"""Rank images by a logical query over a subspaces run's labels, and print the metrics as JSON.
 
 examples:
   jaxtrain retrieve runs/faces photos --query="Male and not (Bald or Eyeglasses)"
   jaxtrain retrieve runs/faces data/celeba --split=test --query="Male and not Bald" --output=found
   jaxtrain retrieve runs/digits digits --split=val --query="even and not large"
-
-Where the images have labels, it also gives the average precision. The last line of the output is
-the metrics as JSON.
 """
 
 import argparse
@@ -36,15 +33,38 @@ _MOST_DRAWN = 400
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_weights(parser)
     add = parser.add_argument
-    add("source", metavar="FOLDER", help="a folder of images, or any data source")
-    add("--query", required=True, metavar="TEXT", help="labels with and, or, not and parentheses")
-    add("--split", metavar="NAME", help="of a data source; default: all of them")
-    add("--top_k", type=positive, default=24, metavar="K", help="images to draw; default: 24")
+    add(
+        "source",
+        metavar="FOLDER",
+        help="The images to rank: a folder of images, or any data source. If they have the "
+        "query's labels, the average precision of the ranking is reported too.",
+    )
+    add(
+        "--query",
+        required=True,
+        metavar="TEXT",
+        help="The query: names of the run's labels, combined with and, or, not and parentheses.",
+    )
+    add(
+        "--split",
+        metavar="NAME",
+        help="The split of the data source to rank. The default is all splits.",
+    )
+    add(
+        "--top_k",
+        type=positive,
+        default=24,
+        metavar="K",
+        help="How many of the highest-ranked images to show on the contact sheet, up to "
+        f"{_MOST_DRAWN}. The default is 24.",
+    )
     add(
         "--output",
         type=Path,
         metavar="PATH",
-        help="a folder, or the name of the table or the .png; default: RUN/retrievals/QUERY",
+        help="Where to write the ranking and the contact sheet. Give a folder, or the name of "
+        "either file: a .csv, .tsv or .jsonl file for the ranking, or a .png file for the "
+        "sheet. The default is a folder under RUN/retrievals.",
     )
     add_overwrite(parser)
 
@@ -58,12 +78,16 @@ def run(arguments: argparse.Namespace) -> None:
     from jaxtrain.systems.subspaces.task import Subspaces
 
     if arguments.top_k > _MOST_DRAWN:
-        raise UsageError(f"A sheet holds {_MOST_DRAWN} images. Lower --top_k: the table has all.")
+        raise UsageError(
+            f"A contact sheet holds at most {_MOST_DRAWN} images. Lower --top_k. The ranking table "
+            "lists all images anyway."
+        )
     stored = open_stored(arguments)
     task = stored.task
     if not isinstance(task, Subspaces):
         raise UsageError(
-            f"The task '{task.settings.task}' answers no queries. Give a run of subspaces."
+            f"The task '{task.settings.task}' does not support queries. Give a run of the "
+            "subspaces task."
         )
     table, sheet = _paths(arguments.output or _default_folder(stored, arguments.query))
     for output in (table, sheet):

@@ -69,7 +69,10 @@ def _with_attributes(data: LabelledImages, text: str, is_complete: bool) -> Labe
             )
         columns[name] = data.labels[:, np.isin(data.classes, members)].any(axis=1)
     if not columns:
-        raise UsageError(f"'data.attributes' is '{text}'. Name some, as in 'pet=cat+dog,wolf'.")
+        raise UsageError(
+            f"'data.attributes' is '{text}', which names no attribute. List at least one, as in "
+            "'pet=cat+dog,wolf'."
+        )
     labels = np.stack(list(columns.values()), axis=1)
     return replace(data, labels=labels, classes=tuple(columns), numbered=False)
 
@@ -112,7 +115,10 @@ class AttributeData(ImageTask):
         try:
             labels = self._train_source.labels
         except UsageError as error:
-            raise UsageError(f"A run takes its minterms from its training data. {error}") from None
+            raise UsageError(
+                "A subspaces run needs its training data to find the minterms (the combinations of "
+                f"labels). {error}"
+            ) from None
         rows = len(labels) * self.settings.data.epoch_repeats
         return {"memory": _round_up(rows, 3), "minterms": _round_up(len(self._all_minterms), 1)}
 
@@ -131,7 +137,10 @@ class AttributeData(ImageTask):
         if training:
             self._check_labels(source)
         elif absent := [self.classes[index] for index in np.flatnonzero(source.counts() == 0)]:
-            log.warning(f"'{split}' has no image of {abridge(absent, 20)}. AUPRC counts each as 0.")
+            log.warning(
+                f"'{split}' has no image of {abridge(absent, 20)}. AUPRC counts each of these "
+                "labels as 0."
+            )
         kind: Callable[..., ImageExamples] = partial(
             ImageExamples, groups=source.groups, origins=source.origins
         )
@@ -151,11 +160,14 @@ class AttributeData(ImageTask):
                 "'data.label_column' and 'data.attributes', or add images."
             )
         names = abridge(self.classes, 10)
-        log.info(f"The {len(self.classes):,} labels make {count:,} minterms. In order: {names}.")
+        log.info(
+            f"The {len(self.classes):,} labels make {count:,} minterms (distinct combinations). "
+            f"The labels, in order: {names}."
+        )
         if bare := np.sum(~source.labels.any(axis=1)):
             log.warning(
-                f"{bare:,} training images have no label, so the loss gives them no direction. Add "
-                "a label that they share, or set --config.data.drop_unlabelled."
+                f"{bare:,} training images have no label, so the loss pulls their embeddings to "
+                "zero. Add a label that they share, or set --config.data.drop_unlabelled."
             )
 
 

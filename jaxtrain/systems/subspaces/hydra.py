@@ -32,7 +32,7 @@ def _compose(reader: Reader, path: Path, root: Path, package: Keys) -> dict[str,
         package = tuple(key for key in header[1].split(".") if key != "_global_")
     entries = own.pop("defaults", None) or []
     if not isinstance(entries, list):
-        raise UsageError(f"In '{path}': 'defaults' is no list. Start each entry with '- '.")
+        raise UsageError(f"In '{path}': 'defaults' is not a list. Start each entry with '- '.")
     if len(package) > MOST_LEVELS:
         raise UsageError(f"'{path}' is nested over {MOST_LEVELS} levels deep. Correct the file.")
     for key in reversed(package):

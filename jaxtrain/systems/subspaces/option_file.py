@@ -138,7 +138,10 @@ class SubspacesOptions(OptionFile):
 
             def look_up(match: re.Match[str]) -> Any:
                 if match[1] not in known or match[1] in above:
-                    raise ValueError(f"'{key}' has {match[0]}, which has no value. Write one out.")
+                    raise ValueError(
+                        f"'{key}' has {match[0]}, which has no value. Replace the reference with a "
+                        "value."
+                    )
                 return resolve(match[1], known[match[1]], (*above, key))
 
             def spell(match: re.Match[str]) -> str:
@@ -197,7 +200,10 @@ class SubspacesOptions(OptionFile):
                 "'model.backbone' is 'Resnet50', which the original cannot run. Choose Resnet18."
             )
         if name not in presets.BACKBONES:
-            raise UsageError(f"'model.backbone' is '{name}'. {suggest(name, presets.BACKBONES)}")
+            raise UsageError(
+                f"'model.backbone' is '{name}', which is not a known backbone. "
+                f"{suggest(name, presets.BACKBONES)}"
+            )
         return presets.BACKBONES[name]
 
     def _image_size(self) -> int:

@@ -79,7 +79,10 @@ def retrieve(
     is_new = np.array([part.seen is None or not part.seen[i] for _, part, i in found], bool)
     if not is_new.all():
         metrics["trained_on"] = seen = int(np.sum(~is_new))
-        log.info(f"The model was trained on {seen:,} of these images, so those are not scored.")
+        log.info(
+            f"The model was trained on {seen:,} of these images. They are ranked, but left out of "
+            "the precision metrics."
+        )
     if None not in matches and is_new.any():
         metrics |= ranking_metrics(np.array(scores)[is_new], np.array(matches)[is_new])
         kind = "images" if is_new.all() else "unseen images"

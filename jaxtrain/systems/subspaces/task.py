@@ -101,8 +101,9 @@ class Subspaces(AttributeData):
         outputs = model(self.preprocessing.normalize(batch["image"]), **extras)
         if outputs.ndim != 2:
             raise UsageError(
-                f"The model gives an output of shape {outputs.shape}, but embeddings are (batch, "
-                "width). If it has 'model.global_pool', set that."
+                f"The model gives an output of shape {outputs.shape}, but embeddings must have the "
+                "shape (batch, width). If the model has the option 'model.global_pool', use it to "
+                "turn pooling on."
             )
         return at_least_float32(outputs)
 
@@ -195,8 +196,8 @@ class Subspaces(AttributeData):
             train = (self if data == s.data else other).examples(data.train_split, training=False)
         except UsageError as error:
             raise UsageError(
-                f"The minterms must be fitted to training data, and '{source}' does not serve. "
-                f"Give those data as --config.refit_from=PATH. The cause: {error}"
+                f"The minterms must be fitted to training data, but '{source}' cannot be used. "
+                f"Give the training data as --config.refit_from=PATH. The cause: {error}"
             ) from None
         log.info(f"Fitting the minterms to the {len(train):,} training images of '{source}'.")
         return train
@@ -221,8 +222,8 @@ class Subspaces(AttributeData):
         # The runner may be that of all bags, whose embeddings have no directions in common.
         if self.settings.bag and not self._saved(runner):
             raise UsageError(
-                "A bag predicts with the minterms that it has saved. Leave out 'refit_from', and "
-                "choose a --step at or after its first validation."
+                "A bag predicts only with the minterms that are saved in its checkpoint. Leave out "
+                "'refit_from', and choose a --step at or after its first validation."
             )
         return self._forward(runner)
 

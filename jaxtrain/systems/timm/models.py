@@ -69,8 +69,8 @@ def find_published(name: str, options: Mapping[str, Any]) -> Published:
     except ImportError:
         plain = f", or pass --config.model={architecture} and its preprocessing" if port else ""
         raise UsageError(
-            f"'model' is '{name}', and only timm knows that model with these weights and options. "
-            f"Install jaxtrain's `torch` extra{plain}."
+            f"'model' is '{name}', and jaxtrain needs timm to build that model with these weights "
+            f"and options. Install jaxtrain's `torch` extra{plain}."
         ) from None
     find_architecture(f"timm/{architecture}")  # which also refuses a name that loads from elsewhere
     try:

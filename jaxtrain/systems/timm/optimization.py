@@ -95,7 +95,9 @@ class Optimization(Options):
             return rule | {"momentum": self.momentum, "nesterov": is_ahead}
         betas = [key for key in rule if key.startswith("beta")]
         if self.opt_betas and len(self.opt_betas) != len(betas):
-            raise UsageError(f"'opt_betas' is {self.opt_betas}, but {self.opt} takes {len(betas)}.")
+            raise UsageError(
+                f"'opt_betas' is {self.opt_betas}, but {self.opt} takes {len(betas)} values."
+            )
         rule |= zip(betas, self.opt_betas or (), strict=False)
         rule |= {key: value for key, value in (self.opt_kwargs or {}).items() if key in OPT_KWARGS}
         return rule | {"eps": self.opt_eps or 1e-8}
@@ -123,8 +125,8 @@ class Optimization(Options):
             case "step":
                 if (period := self.decay_epochs or 90) % 1:
                     raise UsageError(
-                        f"'decay_epochs' is {period}, and only whole epochs are counted here. "
-                        "Choose a number of them with --config.decay_epochs."
+                        f"'decay_epochs' is {period}, but jaxtrain's step schedule counts only "
+                        "whole epochs. Pass a whole number with --config.decay_epochs."
                     )
                 return warmup | {"schedule": "step", "step_size": period, "gamma": self.decay_rate}
             case "multistep":  # timm reaches a milestone one unit early
@@ -136,6 +138,6 @@ class Optimization(Options):
 
 def _lacking(key: str, value: str, choices: Sequence[str]) -> UsageError:
     return UsageError(
-        f"'{key}' is '{value}', which jaxtrain lacks. To go on with another, pass --config.{key} "
-        f"with one of {', '.join(choices)}."
+        f"'{key}' is '{value}', which jaxtrain does not support. To train with another choice, "
+        f"pass --config.{key} with one of {', '.join(choices)}."
     )

@@ -108,17 +108,20 @@ class TimmArgs(Optimization, _OtherKeys):
     def check_overrides(self, overrides: Mapping[str, Any]) -> None:
         if not self.lr and "batch_size" in overrides and "optimizer.lr" not in overrides:
             raise UsageError(
-                "the rate follows from 'lr_base' and the size of timm's batch. Give the number of "
-                "its GPUs with --config.world_size in place of 'batch_size', or give --config.lr."
+                "the learning rate is computed from 'lr_base' and timm's global batch size, so it "
+                "would not follow your 'batch_size'. Give the run's number of GPUs with "
+                "--config.world_size in place of 'batch_size', or set the learning rate with "
+                "--config.lr."
             )
         if on := [key for key in ANOTHER_OBJECTIVE if getattr(self, key)]:
             flags = " ".join(f"--config.{key}=none" for key in on)
             raise UsageError(
-                f"jaxtrain lacks what {' and '.join(map(repr, on))} would do, and would learn "
-                f"something else. To train with plain cross-entropy, pass {flags}."
+                f"jaxtrain does not support {' and '.join(map(repr, on))}, so the run would "
+                "optimise a different objective than in timm. To train with plain cross-entropy, "
+                f"pass {flags}."
             )
         if not (self.data_dir or self.data or self.dataset or "data.source" in overrides):
-            raise UsageError("it names no data. Give them with --config.data.source.")
+            raise UsageError("the file names no data. Give the data with --config.data.source.")
 
     def to_settings(self) -> dict[str, Any]:
         options = self._model_options()
@@ -159,11 +162,15 @@ class TimmArgs(Optimization, _OtherKeys):
     def notes(self) -> Iterator[str]:
         if "world_size" not in self.model_fields_set:
             yield (
-                f"timm does not record its GPUs. On one, a batch has {self.global_batch:,} images. "
-                "If the run had more, pass --config.world_size=N."
+                "timm does not record the number of GPUs, so jaxtrain assumes one GPU and a global "
+                f"batch of {self.global_batch:,} images. If the run had more GPUs, pass "
+                "--config.world_size=N."
             )
         if self.world_size > 1 and not self.sync_bn:
-            yield "any batch norm here measures the whole batch, as it does there with sync_bn."
+            yield (
+                "batch norm in jaxtrain uses the statistics of the global batch, as timm does only "
+                "with sync_bn."
+            )
         unmet = {k: v for k, same in UNMET.items() if (v := getattr(self, k)) and v != same}
         if self.clip_grad and self.clip_mode != "norm":
             unmet |= {"clip_grad": self.clip_grad, "clip_mode": self.clip_mode}
@@ -172,7 +179,7 @@ class TimmArgs(Optimization, _OtherKeys):
         kwargs = (self.opt_kwargs or {}).items()
         unmet |= {f"opt_kwargs.{key}": value for key, value in kwargs if key not in OPT_KWARGS}
         if unmet:
-            yield f"these keys ask for what jaxtrain lacks: {_listed(unmet)}."
+            yield f"jaxtrain does not support these keys, and ignores them: {_listed(unmet)}."
         if unknown := {key: value for key, value in (self.model_extra or {}).items() if value}:
             yield f"jaxtrain does not know these keys, which have no effect: {_listed(unknown)}."
 
@@ -181,7 +188,10 @@ class TimmArgs(Optimization, _OtherKeys):
         if self.input_size:
             channels, size, width = self.input_size
             if size != width:
-                raise UsageError(f"'input_size' is {self.input_size}. Images are square here.")
+                raise UsageError(
+                    f"'input_size' is {self.input_size}, but jaxtrain supports only square images. "
+                    "Make the height and the width equal."
+                )
         options = _given(
             img_size=size,
             in_chans=channels,

@@ -47,7 +47,8 @@ class ExpertChoiceMlp(nnx.Module):
         if self.capacity < 4:
             raise UsageError(
                 f"Stage {stage.number} has {stage.side**2} positions for {stage.experts} experts, "
-                "but topomoev2 needs two for each. Lower num_experts or enlarge the grid."
+                "but topomoev2 needs at least two positions for each expert. Lower num_experts, or "
+                "use a larger grid."
             )
         linear = partial(ExpertLinear, experts=stage.experts)
         self.experts = Mlp(linear, options, stage.hidden, rngs=rngs)

@@ -33,8 +33,8 @@ class Stage(nnx.Module):
         wired = topographic and options.wiring_lambd > 0
         if family == "quadmoe" and plan.side % 2**plan.number:
             raise UsageError(
-                f"Stage {plan.number} of quadmoe cuts each side of the grid into {2**plan.number}, "
-                f"but a side has {plan.side} patches. Change img_size or patch_size."
+                f"Stage {plan.number} of quadmoe cuts each side of the grid into {2**plan.number} "
+                f"equal parts, but a side has {plan.side} patches. Change img_size or patch_size."
             )
         cost = partial(WiringCost, strength=options.wiring_lambd, sigma=options.wiring_sigma)
 

@@ -42,7 +42,7 @@ _WITHOUT_MEANING = {
     "compile": "the step is always compiled",
     "prefetch": "see 'data.prefetch'",
     "in_memory": "see 'data.cache_gib'",
-    "download": "the source decides",
+    "download": "the kind of data source decides whether it is downloaded",
     "train_num_samples": "timm applies it to streams alone",
     "val_num_samples": "timm applies it to streams alone",
     "overwrite": "pass --overwrite",
@@ -122,8 +122,8 @@ class TopoMoEJob(_ModelOptions):
     def other_kind(cls, values: Mapping[str, Any]) -> str | None:
         if _EARLIER_KEYS & values.keys() or _EARLIER_MODEL.fullmatch(str(values.get("model"))):
             return (
-                "a job for the older columnformers.train, whose models jaxtrain lacks, so give "
-                "one for topomoe.train"
+                "a job for the older columnformers.train, whose models jaxtrain does not have. "
+                "Give a job file for topomoe.train instead"
             )
         return None
 
@@ -166,10 +166,16 @@ class TopoMoEJob(_ModelOptions):
             given = [key for key in given if not key.endswith("_num_samples")]
         yield from without_effect(_WITHOUT_MEANING, given)
         if self.data_dir and self._source() != self.data_dir:
-            yield f"data_dir has no effect here: '{self.dataset}' is read from its library's cache."
+            yield (
+                f"data_dir has no effect here, because '{self.dataset}' is read from its library's "
+                "cache."
+            )
         for key in ("figures_cfg", "metrics_cfg"):
             if (file := getattr(self, key)) and any(parse(Path(file)).values()):
-                yield f"{key} chooses by name only. The options in '{file}' have no effect here."
+                yield (
+                    f"jaxtrain reads only the names from the file in {key}. The options in "
+                    f"'{file}' have no effect here."
+                )
 
     def _is_stream(self) -> bool:
         """The length of a stream's epoch, and so of the schedule, is what the job says."""

@@ -118,10 +118,14 @@ class TopoMoEOptions(Options):
         if not self.depths:
             raise ValueError("depths is empty. Give the number of blocks of each stage.")
         if self.patch_size > self.img_size:
-            raise ValueError(f"patch_size {self.patch_size} exceeds img_size {self.img_size}.")
+            raise ValueError(
+                f"patch_size {self.patch_size} exceeds img_size {self.img_size}. Use smaller "
+                "patches or larger images."
+            )
         if self.embed_dim % self.num_heads:
             raise ValueError(
-                f"num_heads {self.num_heads} does not divide embed_dim {self.embed_dim}."
+                f"num_heads {self.num_heads} does not divide embed_dim {self.embed_dim}. Make "
+                "embed_dim a multiple of num_heads."
             )
         if len(self.qkv_bias) not in (1, 3):
             raise ValueError("qkv_bias takes one value, or three: for q, k and v.")

@@ -27,7 +27,9 @@ class MultiLabel(Classification):
     def examples(self, split: str, *, training: bool) -> ImageExamples:
         examples = super().examples(split, training=training)
         if not training and (absent := self._absent(np.asarray(examples.labels))):
-            log.warning(f"mAP leaves out the labels that '{split}' lacks: {abridge(absent, 20)}.")
+            log.warning(
+                f"mAP leaves out the labels that no image of '{split}' has: {abridge(absent, 20)}."
+            )
         return examples
 
     def evaluate(self, model: nnx.Module, batch: Arrays) -> Arrays:

@@ -36,8 +36,8 @@ class ClassifiedImages(ImageSettings):
     def _check_norm(self) -> Self:
         if self.norm and (self.mean or self.std):
             raise ValueError(
-                "'data.norm' takes the place of 'data.mean' and 'data.std'. Set it, or those two, "
-                "to None."
+                "'data.norm' takes the place of 'data.mean' and 'data.std'. Either set 'data.norm' "
+                "to None, or set both 'data.mean' and 'data.std' to None."
             )
         if self.limits[0] >= self.limits[1]:
             raise ValueError(f"'data.limits' is {self.limits}. Give the lower end first.")
@@ -94,7 +94,8 @@ class ClassificationSettings(Settings):
     def _check_boosting(self) -> Self:
         if self.boost_epochs and (self.mixup or self.cutmix):
             raise ValueError(
-                "'boost_epochs' weighs single images, which 'mixup' and 'cutmix' blend. Set one "
-                "or the others to 0."
+                "'boost_epochs' gives each image its own weight, so it cannot be combined with "
+                "'mixup' or 'cutmix', which blend images. Set 'boost_epochs' to 0, or set both "
+                "'mixup' and 'cutmix' to 0."
             )
         return self

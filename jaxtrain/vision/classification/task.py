@@ -60,7 +60,7 @@ class Classification(ClassifierData):
         if outputs < len(self.classes):
             raise UsageError(
                 f"'model.num_classes' is {outputs}, but the data have {len(self.classes)} classes. "
-                "Raise it, or leave it out to follow the data."
+                "Raise it, or leave it out to take the number from the data."
             )
         return self.settings.model.create(rngs, num_classes=outputs)
 

@@ -39,11 +39,14 @@ class Preprocessing(Options):
         channels = options.get("in_chans") or 3
         if data.image_size not in (None, size):
             raise UsageError(
-                f"'data.image_size' is {data.image_size}, but the model takes {size} pixels. "
-                "Set 'model.img_size' instead: the data follow it."
+                f"'data.image_size' is {data.image_size}, but the model takes {size} pixels. Set "
+                "'model.img_size' instead, and the images will be resized to match it."
             )
         if channels not in (1, 3):
-            raise UsageError(f"'model.in_chans' is {channels}. Images are read as 1 or 3 channels.")
+            raise UsageError(
+                f"'model.in_chans' is {channels}, but images are read with 1 or 3 channels. Set it "
+                "to 1 for greyscale or 3 for colour."
+            )
         mean, std = data.mean or _IMAGENET_MEAN[channels], data.std or _IMAGENET_STD[channels]
         for name, values in {"mean": mean, "std": std}.items():
             if len(values) not in (1, channels):

@@ -59,7 +59,10 @@ class ImageTask(Task, ChecksData, Deploys, HasFeatures, Packs, Predicts, Reports
             return self._new_preprocessing()
         stored = Preprocessing.parse(self.description["preprocessing"])
         if self.settings.data.image_size not in (None, stored.size):
-            raise UsageError(f"This run takes {stored.size} pixels. Leave out 'data.image_size'.")
+            raise UsageError(
+                f"This run takes {stored.size} pixels on each side of an image, and that cannot be "
+                "changed. Leave out 'data.image_size'."
+            )
         return stored
 
     def _new_preprocessing(self) -> Preprocessing:
@@ -127,8 +130,9 @@ class ImageTask(Task, ChecksData, Deploys, HasFeatures, Packs, Predicts, Reports
         if data.transforms == "fast" and data.color_jitter:
             if images.dtype != np.uint8:
                 raise UsageError(
-                    f"'data.color_jitter' needs images of bytes, but a callback made them "
-                    f"{images.dtype}. To jitter before callbacks, set 'data.transforms' to pillow."
+                    "'data.color_jitter' needs uint8 images, but a callback converted them to "
+                    f"{images.dtype}. To apply the jitter before callbacks run, set "
+                    "'data.transforms' to pillow."
                 )
             images = augmentation.jitter(images, jitter_key, data.color_jitter)
         if data.erasing:

@@ -100,10 +100,14 @@ class ViTOptions(Options):
     @pydantic.model_validator(mode="after")
     def _check(self) -> Self:
         if self.patch_size > self.img_size:
-            raise ValueError(f"patch_size {self.patch_size} exceeds img_size {self.img_size}.")
+            raise ValueError(
+                f"patch_size {self.patch_size} exceeds img_size {self.img_size}. Use smaller "
+                "patches or larger images."
+            )
         if self.embed_dim % self.num_heads:
             raise ValueError(
-                f"num_heads {self.num_heads} does not divide embed_dim {self.embed_dim}."
+                f"num_heads {self.num_heads} does not divide embed_dim {self.embed_dim}. Make "
+                "embed_dim a multiple of num_heads."
             )
         return self
 

@@ -84,7 +84,7 @@ def test_the_originals_names_of_options():
     ("name", "options", "message"),
     [
         ("dnw_static", {"dim": 400}, "must end within 'dim'"),
-        ("dnw_static", {"feature_dim": 193}, "must start within it"),
+        ("dnw_static", {"feature_dim": 193}, "must contain the first of"),
         ("dnw_static", {"layers": 6}, "at least 7 entries"),
         ("dnw_discrete_time", {"img_size": 30}, "multiple of 4"),
         ("dnw_discrete_time", {"dim": 32}, "must exceed 'downsample_dim'"),

@@ -95,7 +95,7 @@ def test_stems_are_looked_up_and_data_sets_joined():
         ({"model": {"name": "WGAN_GP"}}, "", "target is a label"),
         ({"model": {"n_critic": 2}}, "", "option of WGAN_GP"),
         ({}, "net.json", "one of an experiment's three"),
-        ({}, "net.json,hp.json", "not three files"),
+        ({}, "net.json,hp.json", "not a list of three files"),
         ({}, "set.json,net.json,hp.json", "is a model"),
         ({}, "net,set,absent", "no run file 'absent'"),
     ],

@@ -77,9 +77,9 @@ def test_a_generator_of_patches_from_sources_of_ones_own(capsys):
 
     np.savez("odd.npz", source=np.ones((3, 5)))
     for given, message in (
-        ("5", "none can be drawn"),
+        ("5", "cannot be drawn at random"),
         ("odd.npz", "is expected"),
-        ("a.jpg", "no input"),
+        ("a.jpg", "not a valid input"),
     ):
         assert tiny.command("predict", "run", given, "--output=made.npz") == 2
         assert message in capsys.readouterr().err

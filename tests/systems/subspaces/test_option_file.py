@@ -94,7 +94,7 @@ def test_a_file_of_defaults_is_the_recipe(name):
         ("[_self_]", "[base]", "names 'base.yaml', which does not exist"),
         ("[_self_]", "[job]", "leads back to 'job.yaml'"),
         ("[_self_]", "[override model: big]", "Only 'NAME' and"),
-        ("[_self_]", "base", "is no list"),
+        ("[_self_]", "base", "is not a list"),
         ("lr:", "rate:", "Unknown key 'train.optimizer.rate'"),
     ],
 )

@@ -73,7 +73,7 @@ def test_the_defaults_need_no_timm_and_get_one_note(capsys, monkeypatch):
     assert (s.data.crop_pct, s.data.color_jitter, s.label_smoothing) == (0.95, 0.4, 0.1)
     [note] = capsys.readouterr().err.splitlines()
     assert "--config.world_size=N" in note
-    with pytest.raises(UsageError, match=r"only timm knows .*--config\.model=resnet50 "):
+    with pytest.raises(UsageError, match=r"needs timm to build .*--config\.model=resnet50 "):
         read(model="resnet50.tv_in1k")
 
 
@@ -164,7 +164,7 @@ def test_what_will_not_happen_is_named(capsys):
     later = {f"later_{number}": None for number in range(20)} | {"later_feature": 3}
     s = read(vflip=0.5, mixup_mode="elem", clip_grad=0.02, clip_mode="agc", **later)
     notes = capsys.readouterr().err
-    assert "lacks: vflip=0.5, mixup_mode=elem, clip_grad=0.02, clip_mode=agc." in notes
+    assert "ignores them: vflip=0.5, mixup_mode=elem, clip_grad=0.02, clip_mode=agc." in notes
     assert "no effect: later_feature=3." in notes
     assert s.optimizer.clip_grad is None
 
@@ -172,11 +172,11 @@ def test_what_will_not_happen_is_named(capsys):
 @pytest.mark.parametrize(
     ("values", "overrides", "message", "remedy"),
     [
-        ({"opt": "lamb"}, {}, "'opt' is 'lamb', which jaxtrain lacks", {"opt": "adamw"}),
+        ({"opt": "lamb"}, {}, "'opt' is 'lamb', which jaxtrain does not support", {"opt": "adamw"}),
         ({"sched": "plateau"}, {}, "'sched' is 'plateau'", {"sched": "none"}),
         ({"bce_loss": True}, {}, "pass --config.bce_loss=none", {"bce_loss": "none"}),
         ({"aa": "v0"}, {}, "is 'v0', which names no policy", {"aa": "trivial"}),
-        ({"input_size": [3, 8, 9]}, {}, "Images are square", {"input_size": "3,8,8"}),
+        ({"input_size": [3, 8, 9]}, {}, "only square images", {"input_size": "3,8,8"}),
         ({"model": "resnet5O"}, {}, "timm has no model 'resnet5O'", {"model": "resnet50"}),
         ({"model": "resnet50.x"}, {}, "which timm refuses", {"model": "resnet50"}),
         ({"data_dir": None}, {}, "names no data", {"data.source": "digits"}),

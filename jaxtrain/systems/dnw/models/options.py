@@ -65,7 +65,8 @@ class TinyOptions(GraphOptions):
         if self.downsample_dim >= self.dim or self.feature_dim > self.dim:
             raise ValueError(
                 f"'dim' ({self.dim}) must exceed 'downsample_dim' ({self.downsample_dim}) and be "
-                f"at least 'feature_dim' ({self.feature_dim}): they are among its nodes."
+                f"at least 'feature_dim' ({self.feature_dim}), because the input and output nodes "
+                "are among the graph's 'dim' nodes."
             )
         return self
 
@@ -93,8 +94,8 @@ class StaticOptions(TinyOptions):
         if not start <= self.dim - self.feature_dim <= stop <= self.dim:
             raise ValueError(
                 f"The last of the {layers} 'layers' spans the nodes {start} to {stop}. It must end "
-                f"within 'dim' ({self.dim}), and the last 'feature_dim' ({self.feature_dim}) nodes "
-                "must start within it. Change those, or 'boundaries'."
+                f"within 'dim' ({self.dim}), and it must contain the first of the 'feature_dim' "
+                f"({self.feature_dim}) output nodes. Change 'dim', 'feature_dim' or 'boundaries'."
             )
         return self
 

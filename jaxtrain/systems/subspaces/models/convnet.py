@@ -43,7 +43,8 @@ class ConvNet(nnx.Module):
         check_images(images, self.in_chans)
         if any(side // 2 != self.img_size // 2 for side in images.shape[1:3]):
             raise UsageError(
-                f"The images have shape {images.shape}, but 'img_size' is {self.img_size}."
+                f"The images have shape {images.shape}, but 'img_size' is {self.img_size}. Resize "
+                "them, or change 'img_size'."
             )
         x = jax.nn.leaky_relu(self.conv2(jax.nn.leaky_relu(self.conv1(images))))
         maps = max_pool(x, 2, 2)

@@ -57,7 +57,8 @@ class LeakyResNet(Stages):
         check_images(images, self.in_chans, least=_SMALLEST)
         if max(images.shape[1:3]) > _LARGEST:
             raise UsageError(
-                f"The images have shape {images.shape}, but sides may be {_LARGEST} at most."
+                f"The images have shape {images.shape}, but this model takes sides of at most "
+                f"{_LARGEST} pixels. Downscale them, or choose another model."
             )
         x = jax.nn.leaky_relu(self.bn1(self.conv1(images)))
         x = self.run_stages(x, probe)
