@@ -57,8 +57,8 @@ def check(path: Path) -> None:
     guard = _guard.get()
     if guard and not guard.overwrite and path.is_file() and not guard.wrote(path):
         raise UsageError(
-            f"'{path}' exists, and is not an unchanged result of `jaxtrain {guard.command}`. "
-            "Choose another --output, or replace it with --overwrite."
+            f"'{path}' exists, and was either not written by `jaxtrain {guard.command}` or has "
+            "been changed since. Choose another --output, or replace it with --overwrite."
         )
 
 

@@ -172,9 +172,9 @@ class Settings(Options):
     Deterministic kernels are slower."""
     kernels: Operational[Literal["fused", "plain", "interpreted"]] = "fused"
     """Which implementation of attention and normalisation layers is used in training. `fused` uses
-    fused kernels on NVIDIA GPUs, and ordinary JAX operations on other devices. `plain` always uses
-    ordinary JAX operations. `interpreted` runs the fused kernels in a slow interpreter on any
-    device, and is meant for testing them."""
+    fused kernels on NVIDIA GPUs from the Ampere generation on, and ordinary JAX operations on other
+    devices. `plain` always uses ordinary JAX operations. `interpreted` runs the fused kernels in a
+    slow interpreter on any device, and is meant for testing them."""
     cpu_tuning: Operational[bool] = True
     """On CPUs, use jaxtrain's faster implementations of some operations, such as convolutions and
     pooling, and its settings for the memory allocator. This has no effect on GPUs."""
@@ -369,27 +369,40 @@ class Settings(Options):
         for one, many in (("fold", "folds"), ("bag", "bags")):
             number, count = getattr(self, one), getattr(self, many)
             if number and number > count:
-                raise ValueError(f"'{one}' is {number}, but '{many}' is {count}. Raise '{many}'.")
+                raise ValueError(
+                    f"'{one}' is {number}, but '{many}' is {count}. Lower '{one}', or raise "
+                    f"'{many}'."
+                )
         if self.folds == 1:
-            raise ValueError("One fold leaves nothing to train on. Set 'folds' to 2 or more, or 0.")
+            raise ValueError(
+                "One fold leaves nothing to train on. Set 'folds' to 2 or more, or to 0 to turn "
+                "cross-validation off."
+            )
         if self.folds and self.bag and not self.fold:
-            raise ValueError("'bag' names a bag of one fold. Set 'fold' too.")
+            raise ValueError(
+                "With 'folds', every fold has its own bags, so 'bag' alone does not say which "
+                "model to train. Set 'fold' too."
+            )
         if self.folds and self.data.test_split and self.data.train_split == "all":
             raise ValueError(
-                "Folds that are cut from all the data train on 'data.test_split' too. Set "
-                "'fold_split' to the training split, or leave the test split out."
+                "These folds are cut from all the data, so they would train on 'data.test_split' "
+                "too. Set 'fold_split' to the training split, or set 'data.test_split' to None."
             )
         if self.bags and self.boost_epochs:
-            raise ValueError("'bags' and 'boost_epochs' are two kinds of ensemble. Set only one.")
+            raise ValueError(
+                "'bags' and 'boost_epochs' turn on two kinds of ensemble, which cannot be "
+                "combined. Set only one."
+            )
         if self.evaluate_only and (self.folds or self.bags):
             raise ValueError(
-                "'evaluate_only' scores one model. For folds or bags, use `jaxtrain evaluate RUN`."
+                "'evaluate_only' scores one model, so it cannot be combined with 'folds' or "
+                "'bags'. To score a run that has folds or bags, use `jaxtrain evaluate RUN`."
             )
         if (self.noise_passes > 1 or self.save_predictions) and not (self.folds or self.scored):
             key = "noise_passes" if self.noise_passes > 1 else "save_predictions"
             raise ValueError(
-                f"'{key}' has no split to predict. Set 'data.val_split', 'data.test_split' or "
-                f"'folds', or turn '{key}' off."
+                f"'{key}' has no split to predict, because the run has no validation or test "
+                f"split. Set 'data.val_split', 'data.test_split' or 'folds', or turn '{key}' off."
             )
         return self
 
@@ -399,23 +412,28 @@ class Settings(Options):
             raise ValueError("The run has no length. Set 'epochs' or 'steps'.")
         if self.patience and (self.folds or self.bags or self.boost_epochs):
             raise ValueError(
-                "'patience' would end each fold, bag or round at another step, which the held-out "
-                "samples chose. Leave it out, and set the length with 'epochs'."
+                "'patience' would end each fold, bag or boosting round at a different step, chosen "
+                "on the samples that it is then scored on. Leave 'patience' out, and set the "
+                "length with 'epochs'."
             )
         period = self.eval_epochs if self.eval_every is None else self.eval_every
         if self.patience and not (self.data.val_split and period):
             raise ValueError(
                 "'patience' counts validations, but this run has none before its end. Set "
-                "'data.val_split', and 'eval_epochs' or 'eval_every'."
+                "'data.val_split', and set 'eval_epochs' or 'eval_every' above 0."
             )
         if self.finetune.rewind_to and not self.init_from:
-            raise ValueError("'finetune.rewind_to' keeps the masks of 'init_from'. Set that too.")
+            raise ValueError(
+                "'finetune.rewind_to' keeps the masks of 'init_from' and replaces its weights, but "
+                "'init_from' is not set. Set 'init_from' to the sparse model."
+            )
         if self.evaluate_only and not (self.init_from and self.data.val_split):
             raise ValueError("'evaluate_only' needs 'init_from' and 'data.val_split'. Set both.")
         if self.batch_size % self.accum_steps:
             raise ValueError(
                 f"'accum_steps' ({self.accum_steps}) does not divide 'batch_size' "
-                f"({self.batch_size}), which is the size of a whole update."
+                f"({self.batch_size}). Each batch is divided into 'accum_steps' equal "
+                "micro-batches, so make 'batch_size' a multiple of 'accum_steps'."
             )
         return self
 

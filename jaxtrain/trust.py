@@ -48,9 +48,9 @@ def check(
     names = named_code({key: value for key, value in config.items() if key not in unused})
     if not trust_code and names and not _mark(config).exists():
         raise UsageError(
-            f"'{origin}' names code that would be run: {abridge(map(repr, names))}. There is no "
-            "record that you made this run on this machine. If you trust its author, add "
-            "--trust_code, or trust_code=True in Python."
+            f"'{origin}' names code that would be run when it is loaded: "
+            f"{abridge(map(repr, names))}. There is no record that you made this run on this "
+            "machine. If you trust its author, add --trust_code, or trust_code=True in Python."
         )
 
 

@@ -56,8 +56,9 @@ def _check_kind(path: Path, values: Mapping[str, Any], system: type[OptionFile])
     most = max(_MOST_MISTYPED, len(values) // 3 if is_open else 0)
     if len(unknown) > most or 2 * len(unknown) > len(values) + 2:
         raise UsageError(
-            f"'{path}' is not an option file that jaxtrain knows: it has {abridge(unknown)}. "
-            "Give an original's, or one in our keys with a 'task'."
+            f"'{path}' is not an option file that jaxtrain knows: it has the unknown keys "
+            f"{abridge(unknown)}. Give an option file of a supported PyTorch project, or a file of "
+            "jaxtrain's own settings that includes the key 'task'."
         )
 
 
@@ -78,6 +79,9 @@ def _overridden(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict
         for name in groups:
             table = table.setdefault(name, {})
             if not isinstance(table, dict):
-                raise UsageError(f"Unknown key '{key}', since '{name}' holds a single value.")
+                raise UsageError(
+                    f"Unknown key '{key}', since '{name}' holds a single value and is not a group "
+                    "of keys."
+                )
         table[last] = value
     return merged

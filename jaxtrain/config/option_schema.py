@@ -43,4 +43,4 @@ class OptionFile(Options, abc.ABC):
 def without_effect(reasons: Mapping[str, str], keys: Iterable[str]) -> Iterator[str]:
     """One note for all of `keys`, if there are any, with the reason for each."""
     if idle := [f"{key} ({reasons[key]})" for key in keys]:
-        yield f"these keys have no effect here: {'; '.join(idle)}."
+        yield f"these keys have no effect in jaxtrain: {'; '.join(idle)}."

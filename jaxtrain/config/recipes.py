@@ -112,8 +112,8 @@ def _check_stored(path: Path, trust_code: bool) -> None:
     values = parse(path, repeats=True)
     if "task" not in values:  # read as an original's file, it could draw on other files
         raise UsageError(
-            f"'{path}' lies in a run's folder, but has no 'task'. Restore the run's own file, or "
-            "give this one another name."
+            f"'{path}' is in a run folder, but has no 'task', so it is not the config that the run "
+            "wrote. Restore the run's own file, or give this file another name."
         )
     trust.check(values, path, trust_code=trust_code)
 
@@ -123,7 +123,10 @@ def _refuse_dots(values: Mapping[str, Any], path: Path) -> None:
     for key, value in values.items():
         if "." in key:
             group, _, rest = key.partition(".")
-            raise UsageError(f"In '{path}': the key '{key}' has a dot. Nest '{rest}' in '{group}'.")
+            raise UsageError(
+                f"In '{path}': the key '{key}' has a dot, which works only on the command line. "
+                f"Nest '{rest}' in '{group}'."
+            )
         if isinstance(value, Mapping):
             _refuse_dots(value, path)
 

@@ -24,7 +24,7 @@ _MOST_BYTES, _MOST_VALUES, _MOST_FILES = 2**20, 100_000, 100
 _REMEDIES = {
     "character '\\t'": "Indent with spaces.",
     "character #x0000": "Save it as UTF-8.",
-    "expected ':'": "Look above for a key that lacks its colon, or the space after that.",
+    "expected ':'": "Look above for a key that lacks its colon, or the space after the colon.",
     **dict.fromkeys(
         ("Unescaped '\\'", "Invalid hex value", "unknown escape", "expected escape"),
         "Put a path with backslashes in single quotes.",
@@ -63,7 +63,9 @@ class Reader:
                 values = _Loader(text, path, self).get_single_data()
             self._values += _count_values(values, _MOST_VALUES - self._values)
         if not isinstance(values, dict) or not values:
-            raise UsageError(f"'{path}' holds no options. Write one a line, as in 'epochs: 50'.")
+            raise UsageError(
+                f"'{path}' holds no options. Write one on each line, as in 'epochs: 50'."
+            )
         return values
 
     @contextmanager
@@ -78,7 +80,10 @@ class Reader:
                 "that entry."
             )
         if any(map(other.samefile, [*self._open, path])):
-            raise UsageError(f"{problem} leads back to '{other}'. Remove it.")
+            raise UsageError(
+                f"{problem} leads back to '{other}', so the files would include each other in a "
+                "loop. Remove that entry."
+            )
         self._open.append(path)
         try:
             yield
@@ -96,7 +101,10 @@ class Reader:
             content = file.read(_MOST_BYTES + 1)
         self._files, self._bytes = self._files + 1, self._bytes + len(content)
         if self._files > _MOST_FILES:
-            raise ValueError(f"the config draws on over {_MOST_FILES} files, repeats included")
+            raise ValueError(
+                f"the config includes over {_MOST_FILES} files, counting a file each time it is "
+                "included"
+            )
         if self._bytes > _MOST_BYTES:
             whole = "it" if self._files == 1 else "the config, with all that it includes,"
             raise ValueError(f"{whole} is larger than 1 MiB")
@@ -165,7 +173,7 @@ class _Loader(yaml.SafeLoader):
         try:
             return super().construct_object(node, deep)
         except LookupError:  # how PyYAML fails on `!!bool maybe`
-            problem = f"{node.value!r} is no {node.tag.rpartition(':')[2]}"
+            problem = f"{node.value!r} is not a valid {node.tag.rpartition(':')[2]}"
             raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark) from None
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
@@ -199,7 +207,8 @@ def _count_values(root: Any, most: int) -> int:
             below += _children(item)
             if count + len(below) > most:
                 raise ValueError(
-                    f"the config has over {_MOST_VALUES:,} values, with its aliases and includes"
+                    f"the config has over {_MOST_VALUES:,} values once its aliases and includes "
+                    "are expanded"
                 )
         level, count = below, count + len(below)
     if level:

@@ -47,10 +47,10 @@ def open_arrays(path: Path, wanted: Collection[str] = ()) -> Source:
         if name in _GROUPS or name in wanted or not wanted:
             splits[next(filter(None, map(family, words)), WHOLE)][name] = array
     if not splits or (WHOLE in splits and len(splits) > 1):
-        found = abridge(splits.get(WHOLE, ())) or "no array of its sections"
+        found = abridge(splits.get(WHOLE, ())) or "none of the arrays in 'data.sections', with or"
         raise UsageError(
-            f"'{path}' has {found} without a split. Call the arrays as in source and target, or "
-            "all as in source_train and source_test."
+            f"'{path}' has {found} without a split. Either give no array a split, as in source and "
+            "target, or end every name in a split, as in source_train and source_test."
         )
     return {split: partial(_samples, path, split, arrays) for split, arrays in splits.items()}
 
@@ -72,7 +72,10 @@ def check_numbers(array: np.ndarray, what: str) -> None:
     if array.dtype.kind not in "biuf":
         raise UsageError(f"{what} holds {array.dtype}, not numbers. Remove or convert it.")
     if len(bad := np.argwhere(~np.isfinite(array))):
-        raise UsageError(f"{what} is not finite in sample {bad[0, 0]}. Fill or remove that sample.")
+        raise UsageError(
+            f"{what} is not finite in sample {bad[0, 0]}. Replace the NaN or infinite values, or "
+            "remove that sample."
+        )
 
 
 def _read_matlab(path: Path) -> dict[str, np.ndarray]:
@@ -82,7 +85,7 @@ def _read_matlab(path: Path) -> dict[str, np.ndarray]:
         with path.open("rb") as file:
             content = matlab.loadmat(file)
     except (NotImplementedError, matlab.MatReadError, TypeError, IndexError) as error:
-        raise ValueError(f"it is no MATLAB file of version 7 or before ({error})") from None
+        raise ValueError(f"it is not a MATLAB file of version 7 or earlier ({error})") from None
     arrays = {name: np.asarray(a) for name, a in content.items() if not name.startswith("__")}
     # A vector is stored as 1×n.
     counts = {len(array) for array in arrays.values()} - {1}
@@ -100,12 +103,14 @@ def _samples(path: Path, split: str, found: dict[str, np.ndarray]) -> LabelledIm
         shapes = abridge((f"{name} {array.shape}" for name, array in found.items()), 8)
         raise UsageError(
             f"'{origin}' has {shapes}. Give every array a row for each sample along its first "
-            "axis, or name those to use in 'data.sections'."
+            "axis, or name the arrays to use in 'data.sections'."
         )
     named = [arrays.pop(name) for name in _GROUPS if name in arrays]
     groups = np.array([str(np.squeeze(row[0])) for row in named[0]]) if named else None
     if not arrays:
-        raise UsageError(f"'{origin}' has groups but no samples. Add source and target.")
+        raise UsageError(
+            f"'{origin}' has groups but no samples. Add arrays called source and target."
+        )
     for name, array in arrays.items():
         check_numbers(array, f"'{name}' of '{origin}'")
     rows, target = Rows(arrays, origin), arrays.get("target", np.zeros(()))

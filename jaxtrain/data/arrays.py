@@ -76,7 +76,7 @@ class ArraySettings(SourceSettings):
         if self.patch_stride and len(self.patch_stride) != len(self.patch_size):
             raise ValueError(
                 f"'data.patch_stride' is {self.patch_stride}, and 'data.patch_size' is "
-                f"{self.patch_size}. Give a distance for each side."
+                f"{self.patch_size}. Give one stride for each length of the patch."
             )
         return self
 
@@ -240,8 +240,8 @@ def _stacked(rows: Sequence[Example], origin: str) -> dict[str, np.ndarray]:
         )
     if taken := [name for name in _FLAGS if name in rows[0]]:
         raise UsageError(
-            f"'{origin}' has an array '{taken[0]}', but batches use that name for a flag of their "
-            "own. Rename it, or name only the other arrays in 'data.sections'."
+            f"'{origin}' has an array '{taken[0]}', but jaxtrain reserves that name for a flag "
+            "that it adds to batches. Rename it, or name only the other arrays in 'data.sections'."
         )
     return {name: np.stack([row[name] for row in rows]) for name in sorted(rows[0])}
 
@@ -258,6 +258,6 @@ def reshaped(samples: np.ndarray, shape: tuple[int, ...], what: str) -> np.ndarr
     if shape and found != wanted and not is_flat:
         raise UsageError(
             f"{what} has samples of shape {samples.shape[1:]}, where {shape} is expected. Store "
-            "them with those axes, or correct the shape of the section."
+            "the samples in the expected shape, or correct the array's 'shape' in 'data.sections'."
         )
     return samples.reshape(len(samples), *shape) if shape else samples

@@ -38,6 +38,6 @@ def peak_problems(peak: int, subject: str) -> list[str]:
     bits = max(8, peak.bit_length() + peak.bit_length() % 2)
     return [
         f"{subject} reach only {peak:,} of 65,535, which leaves {round(peak / 257) + 1} of 256 "
-        f"grey levels. Set --config.data.bit_depth to the bits that they hold, probably {bits}, "
-        "or to 16 if they really are that dark."
+        "grey levels. Set --config.data.bit_depth to the number of bits that they use, "
+        f"probably {bits}, or to 16 if they really are that dark."
     ]

@@ -18,7 +18,10 @@ def read_classes(value: object, encoding: str | None = None) -> tuple[str, ...] 
     items = value if isinstance(value, list | tuple) else _split(str(value), encoding)
     names = tuple(name for item in items if (name := clean(str(item))))
     if not names:
-        raise UsageError(f"'data.classes' is {value!r}, which has no names. Give one a line.")
+        raise UsageError(
+            f"'data.classes' is {value!r}, which has no names. Give a list of class names, or a "
+            "file with one name on each line."
+        )
     return names
 
 
@@ -31,8 +34,8 @@ def _split(text: str, encoding: str | None) -> list[str]:
         return items
     if "," not in text:
         raise UsageError(
-            f"'data.classes' is '{text}', which is not a file. Give a file with one name a line, "
-            "or the names with commas between them."
+            f"'data.classes' is '{text}', which is not a file. Give a file with one name on each "
+            "line, or the names separated by commas."
         )
     return text.split(",")
 

@@ -61,16 +61,19 @@ class Dataset:
             data = replace(join(parts), origins=np.array(origins, np.int32).reshape(-1, 2))
         limit = settings.train_samples if name == settings.train_split else settings.val_samples
         if limit and limit < len(data):
-            data = data.noting(f"The limit keeps {limit:,} of {len(data):,} images of '{name}'.")
+            data = data.noting(
+                f"The limit on the number of samples keeps {limit:,} of {len(data):,} images of "
+                f"'{name}'."
+            )
             data = data.take(sample(data, limit, settings.split_seed))
         if classes is None:
             return data
         names = tuple(settings.classes or ())
         if data.numbered and len(names) == len(data.classes) + 1 and name == settings.train_split:
             data = data.with_problem(
-                f"'data.classes' has {len(names)} names, and '{data.origin}' has the numbers 0 to "
-                f"{len(names) - 2}. If '{names[0]}' is a heading, remove it. Otherwise remove "
-                f"'{names[-1]}', or add images of it."
+                f"'data.classes' has {len(names)} names, but the labels of '{data.origin}' are the "
+                f"numbers 0 to {len(names) - 2}. If '{names[0]}' is a heading, remove it. "
+                f"Otherwise remove '{names[-1]}', or add images of it."
             )
         if data.numbered and len(data.classes) <= len(names) and set(data.classes) - set(names):
             data = replace(data, classes=names[: len(data.classes)])
@@ -99,8 +102,8 @@ class Dataset:
         if not (training or name == settings.val_split or family(name) == "val"):
             raise UsageError(
                 f"'{settings.source}' has no split '{name}'. It has: {settings.train_split}, "
-                f"{settings.val_split or 'val'} (held out of it) and {WHOLE}. For a test split, "
-                "set 'data.lengths'."
+                f"{settings.val_split or 'val'} (held out of the training data) and {WHOLE}. For a "
+                "test split, set 'data.lengths'."
             )
         if not settings.val_split:
             raise UsageError(
@@ -115,7 +118,7 @@ class Dataset:
         if not held.any():
             whole = whole.with_problem(
                 f"Nothing can be held out of '{whole.origin}': no class has two images or groups. "
-                "Add some, or set 'data.val_split' to None."
+                "Add more images, or set 'data.val_split' to None."
             )
         return whole.take(held).noting(
             f"'{whole.origin}' has no validation split, so {held.sum():,} of its {len(whole):,} "
@@ -147,9 +150,9 @@ class Dataset:
             return data
         return data.with_problem(
             f"'{self.settings.source}' has the groups {abridge(shared)} in both '{training}' and "
-            f"'{name}', which flatters the scores. Put each group in one split, or set "
-            "'data.split_column' to '-' to have whole groups held out. If they are not the same "
-            "groups, set 'data.group_column' to '-'."
+            f"'{name}', which would make the scores too optimistic. Put each group in one split, "
+            "or set 'data.split_column' to '-' to have whole groups held out. If the groups only "
+            "share their names, set 'data.group_column' to '-'."
         )
 
     @cached_property
@@ -174,7 +177,8 @@ class Dataset:
         if len(odd := np.flatnonzero(data.labels.sum(axis=1) != 1)):
             raise UsageError(
                 f"'{data.origin}' gives {data.labels[odd[0]].sum()} labels to "
-                f"'{data.images.name(odd[0])}'. Set --config.task=multilabel, or give it one."
+                f"'{data.images.name(odd[0])}'. Set --config.task=multilabel, or give the image "
+                "exactly one label."
             )
         return replace(data, labels=data.labels.argmax(axis=1))
 
@@ -185,7 +189,7 @@ def _cut(read: Callable[[], LabelledImages], lengths: Sequence[int], part: int) 
         sound(whole)
         raise UsageError(
             f"'data.lengths' add up to {sum(lengths):,}, but '{whole.origin}' has {len(whole):,} "
-            "samples. Make them agree."
+            "samples. Change the lengths so that they add up to the number of samples."
         )
     return whole.take(np.repeat(np.arange(len(lengths)), lengths) == part)
 

@@ -218,7 +218,7 @@ def _scaled(samples: np.ndarray, bits: int, white: int) -> np.ndarray:
     colours, own = _colours(samples), 2**bits - 1
     low, high = colours.min(), colours.max()
     if not 0 <= low <= high <= own:
-        reason = f", as a 'data.bit_depth' of {bits} would have it" * (1 < bits < 16)
+        reason = f", the range that a 'data.bit_depth' of {bits} allows" * (1 < bits < 16)
         raise ValueError(f"its values run from {low} to {high}, not 0 to {own}{reason}")
     pixels = np.empty(samples.shape, np.min_scalar_type(white))
     for index, plane in enumerate(np.moveaxis(samples, -1, 0)):
@@ -284,6 +284,6 @@ def _what_else(stored: Stored) -> str:
     if start.startswith(tuple(TiffImagePlugin.PREFIXES)):
         return (
             "it is a TIFF that is damaged, or whose samples cannot be unpacked, such as those of "
-            "10, 14 or 64 bits; save it with 8 or 16"
+            "10, 14 or 64 bits; save it with 8 or 16 bits"
         )
     return "its content is not that of an image"

@@ -49,13 +49,14 @@ def assign_folds(settings: Settings, examples: Sized) -> np.ndarray:
         groups = None
     elif kind == "grouped" and groups is None:
         raise UsageError(
-            "'fold_kind' is grouped, but the data name no groups. Give them a column or an array "
-            "of groups, or set 'fold_groups' to their number if they are consecutive and equal."
+            "'fold_kind' is grouped, but the data name no groups. Add a column or an array of "
+            "groups to the data. If the groups are consecutive and of equal size, you can set "
+            "'fold_groups' to their number instead."
         )
     units = count if groups is None else int(groups.max()) + 1
     if units < folds:
         what = "samples" if groups is None else "groups"
-        raise UsageError(f"'folds' is {folds}, but there are only {units} {what}. Lower it.")
+        raise UsageError(f"'folds' is {folds}, but there are only {units} {what}. Lower 'folds'.")
     if kind == "stratified":
         return _stratified(settings, _strata(examples), groups)
     if kind == "auto" and getattr(examples, "labels", None) is not None:
@@ -150,7 +151,8 @@ def _strata(examples: Sized) -> np.ndarray:
     """Each sample's class. With several labels, that is the rarest of them."""
     if (labels := getattr(examples, "labels", None)) is None:
         raise UsageError(
-            "'fold_kind' is stratified, but these data have no labels. Use contiguous or grouped."
+            "'fold_kind' is stratified, but these data have no labels. Set it to contiguous or "
+            "grouped."
         )
     labels = np.asarray(labels)
     if labels.ndim == 1:
@@ -169,7 +171,10 @@ def _stratified(settings: Settings, strata: np.ndarray, groups: np.ndarray | Non
     from sklearn.model_selection import StratifiedGroupKFold, StratifiedKFold  # slow to import
 
     if np.unique(strata, return_counts=True)[1].max() < settings.folds:
-        raise UsageError(f"No class has a sample for each of {settings.folds} 'folds'. Lower it.")
+        raise UsageError(
+            f"No class has a sample for each of the {settings.folds} folds, so they cannot be "
+            "stratified. Lower 'folds'."
+        )
     kind = StratifiedKFold if groups is None else StratifiedGroupKFold
     splitter = kind(settings.folds, shuffle=True, random_state=settings.fold_seed)
     folds = np.zeros(len(strata), int)
@@ -177,5 +182,8 @@ def _stratified(settings: Settings, strata: np.ndarray, groups: np.ndarray | Non
         for fold, (_, held) in enumerate(splitter.split(strata, strata, groups), start=1):
             folds[held] = fold
     if len(np.unique(folds)) < settings.folds:
-        raise UsageError(f"The groups do not fill {settings.folds} stratified 'folds'. Lower it.")
+        raise UsageError(
+            f"The groups do not fill {settings.folds} stratified folds: at least one fold would be "
+            "empty. Lower 'folds'."
+        )
     return folds

@@ -71,8 +71,8 @@ class LabelledImages:
         repeats = Counter(classes)
         if twice := [name for name in self.classes if repeats[name] > 1]:
             matched = matched.with_problem(
-                f"The class list repeats {abridge(twice)}, which '{self.origin}' has. Give each "
-                "class a name of its own in 'data.classes'."
+                f"The class list repeats {abridge(twice)}, so the labels of '{self.origin}' cannot "
+                "be matched to it by name. Give each class a name of its own in 'data.classes'."
             )
         unknown = [self.classes[i] for i in np.flatnonzero((lookup < 0) & (self.counts() > 0))]
         if not unknown:
@@ -82,18 +82,19 @@ class LabelledImages:
 
     def _unknown(self, unknown: Sequence[str], classes: Sequence[str]) -> str:
         found = f"'{self.origin}' has classes that the model is not trained on: {abridge(unknown)}."
-        class_list = "a class list, --config.data.classes=FILE, with one name a line"
+        class_list = "a class list, --config.data.classes=FILE, with one name on each line"
         if self.numbered:
             return (
-                f"{found} It has only numbers, and the model has {abridge(classes)}. If number N "
-                f"is the model's output N, confirm that with {class_list}."
+                f"{found} Its classes have only numbers, and the model's classes are "
+                f"{abridge(classes)}. If class number N is the model's output N, confirm that with "
+                f"{class_list}."
             )
         if tuple(classes) == numbers(len(classes)) and not all(map(str.isdecimal, unknown)):
             return (
-                f"{found} The model's have only the numbers 0 to {len(classes) - 1}. Name them in "
-                f"the order of its outputs with {class_list}."
+                f"{found} The model's classes have only the numbers 0 to {len(classes) - 1}. Name "
+                f"them in the order of its outputs with {class_list}."
             )
-        return f"{found} Rename or remove them. The classes are {abridge(classes)}."
+        return f"{found} Rename or remove them. The model's classes are {abridge(classes)}."
 
 
 Source = Mapping[str, Callable[[], LabelledImages]]

@@ -89,8 +89,8 @@ class ImageExamples(DecodedExamples):
             if (image := self._read(other)) is not None:
                 return other, image
         raise UsageError(
-            f"'{self.images.name(index)}' is broken, and so were {_MOST_STAND_INS} images drawn "
-            "in its place. See `jaxtrain check-data`."
+            f"'{self.images.name(index)}' is broken, and so were {_MOST_STAND_INS} images drawn at "
+            "random to replace it. Run `jaxtrain check-data` to list the broken images."
         )
 
     def _read(self, index: int, shrink: Shrink | None = None) -> _Decoded | None:

@@ -41,7 +41,8 @@ class Scaling(Options):
         if self.norm == "threshold" and self.lower >= self.upper:
             raise UsageError(
                 f"The values of {what} range from {self.lower:g} to {self.upper:g}, which leaves "
-                "nothing to scale. Give its section a 'lower' below its 'upper'."
+                "nothing to scale. In 'data.sections', give this array a 'lower' that is below its "
+                "'upper'."
             )
         if self.norm in DEVIATIONS and not all(self.std):
             raise UsageError(

@@ -88,7 +88,9 @@ def open_pack(folder: Path) -> dict[str, PartEntry]:
     for shard in (shard for part in parts.values() for shard in part.shards):
         file = folder / f"{shard.name}{RECORDS}"
         if (size := file.stat().st_size if file.is_file() else 0) != shard.bytes:
-            raise damaged(folder, f"{file.name} has {size:,} bytes, and had {shard.bytes:,}")
+            raise damaged(
+                folder, f"{file.name} has {size:,} bytes, but was written with {shard.bytes:,}"
+            )
     return parts
 
 

@@ -47,7 +47,10 @@ def labelled_parts(dataset: Dataset) -> dict[str, Part]:
     """The source's own splits, whole. Hold-outs and limits stay matters of each run."""
     settings, parts = dataset.settings, {}
     if settings.join:
-        raise UsageError("A pack holds one source. Pack each, and name the packs in 'data.join'.")
+        raise UsageError(
+            "A pack holds one source. Pack each source separately, and name the packs in "
+            "'data.join'."
+        )
     used = filter(None, (settings.train_split, settings.val_split, settings.test_split))
     needed = {WHOLE, *(find_split(name, dataset.source) for name in used)}
     for name, read in dataset.source.items():
@@ -154,7 +157,7 @@ class Packer:
         folder, earlier = self.folder, None
         is_ours = packs.is_pack(folder)
         if not is_ours and folder.exists() and (folder.is_file() or _has_files(folder)):
-            raise UsageError(f"'{folder}' exists, and is no pack. Give --output a new folder.")
+            raise UsageError(f"'{folder}' exists, and is not a pack. Give --output a new folder.")
         if is_ours and not overwrite:
             earlier = packs.read_manifest(folder).parts
         if earlier and not planned >= {s.name for part in earlier.values() for s in part.shards}:
@@ -167,7 +170,9 @@ class Packer:
             folder.mkdir(parents=True, exist_ok=True)
             lock.acquire()
         except filelock.Timeout:
-            raise UsageError(f"Another process is packing '{folder}'. Wait for it.") from None
+            raise UsageError(
+                f"Another process is packing '{folder}'. Wait for it to finish."
+            ) from None
         except OSError as error:
             raise UsageError(f"Cannot write '{folder}': {error.strerror}.") from None
         try:

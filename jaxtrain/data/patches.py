@@ -20,8 +20,8 @@ def tile(
         found = ", ".join(f"{name} {shape}" for name, shape in shapes.items())
         raise UsageError(
             f"'data.patch_size' is {tuple(patch)}, and the samples' shapes are {found}. The arrays "
-            f"with {len(patch)} axes or more must end in the same sides, none shorter than the "
-            "patch."
+            f"with {len(patch)} axes or more must have the same lengths on their last axes, and "
+            "none of those may be shorter than the patch."
         )
     spans = [
         [slice(start, start + size) for start in (*range(0, side - size, step), side - size)]

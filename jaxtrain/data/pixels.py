@@ -62,6 +62,6 @@ def as_images(pixels: np.ndarray, origin: str, bit_depth: int | None) -> np.ndar
         if 0 <= low <= high <= white and (white == 1 or not np.any(pixels % 1)):
             return np.rint(pixels * np.float32(255 / white)).astype(np.uint8)
     raise UsageError(
-        f"The {pixels.dtype} values of '{origin}' are not plain pixels. Give whole numbers from "
-        "0 to 255, or fractions from 0 to 1, without normalising them."
+        f"The {pixels.dtype} values of '{origin}' are not plain pixel values. Give whole numbers "
+        "from 0 to 255, or fractions from 0 to 1, without normalising them."
     )

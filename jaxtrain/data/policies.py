@@ -181,8 +181,8 @@ def parse_policy(text: str) -> Policy:
     kind, *parts = text.split("-")
     if kind != "rand":
         raise ValueError(
-            "names no policy that jaxtrain has. Give RandAugment, as in rand-m9-mstd0.5-inc1, or "
-            "trivial."
+            "names no policy that jaxtrain has. Give a RandAugment string, such as "
+            "rand-m9-mstd0.5-inc1, or trivial for TrivialAugment."
         )
     options: dict[str, Any] = {}
     choices, named = dict.fromkeys(_EITHER_WAY | _ORIGINAL), None
@@ -192,7 +192,7 @@ def parse_policy(text: str) -> Policy:
         elif part.startswith("t"):
             if (named := _NAMED_SETS.get(part[1:])) is None:
                 hint = suggest(part, [f"t{name}" for name in _NAMED_SETS])
-                raise ValueError(f"has '{part}', which is no set of operations. {hint}")
+                raise ValueError(f"has '{part}', which is not a known set of operations. {hint}")
         elif found := re.fullmatch(r"(n)(\d{1,2})|(m|mstd|mmax|p)(\d{1,4}(?:\.\d*)?)", part):
             key, number = filter(None, found.groups())
             options[_NUMBERS[key]] = int(number) if key == "n" else float(number)

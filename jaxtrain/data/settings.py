@@ -115,7 +115,8 @@ class SourceSettings(DataSettings):
     def _check_lengths(cls, lengths: tuple[int, ...]) -> tuple[int, ...]:
         if len(lengths) not in (0, 2, 3):
             raise ValueError(
-                f"'data.lengths' is {lengths}. Give (train, test) or (train, val, test)."
+                f"'data.lengths' is {lengths}. Give two numbers of samples, (train, test), or "
+                "three, (train, val, test)."
             )
         return lengths
 

@@ -38,7 +38,8 @@ def check_encoding(name: str | None) -> str | None:
         "".encode(name or "utf-8")
     except (LookupError, UnicodeError):
         raise UsageError(
-            f"'data.encoding' is '{name}', which is no encoding. Give one such as cp1252."
+            f"'data.encoding' is '{name}', which is not a known text encoding. Give one such as "
+            "cp1252."
         ) from None
     return name
 

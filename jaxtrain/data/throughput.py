@@ -33,5 +33,6 @@ def describe_throughput(examples: Examples, data: DataSettings) -> str:
         rate = count / (time.perf_counter() - start)
     return (
         f"This machine loads {rate:,.0f} training images a second, with {describe(data)} on "
-        f"{host.cores} cores. Files that are not in its memory yet may be slower."
+        f"{host.cores} cores. Files that the operating system has not cached yet may load more "
+        "slowly."
     )

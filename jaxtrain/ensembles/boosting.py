@@ -26,10 +26,10 @@ def reweigh(weight: np.ndarray, hardness: np.ndarray) -> tuple[float, float, np.
     error = float(np.sum(weight * hardness / (1 + hardness)))
     if not 0 < error < 0.5 or hardness.min() < 0:
         raise ReportedError(
-            f"A round of boosting has the error {error:.4g}, and a hardness down to "
-            f"{hardness.min():.4g}. The error must lie strictly between 0 and 0.5, and no hardness "
-            "below 0. At 0 the model makes no mistake, so train for fewer epochs; otherwise "
-            "raise 'boost_epochs'."
+            f"A round of boosting ended with a weighted error of {error:.4g}, and the lowest "
+            f"`hardness` of an example was {hardness.min():.4g}. The error must lie strictly "
+            "between 0 and 0.5, and no hardness may be negative. If the error is 0, the model "
+            "makes no mistakes, so train for fewer epochs. Otherwise, raise 'boost_epochs'."
         )
     alpha = 0.5 * math.log((1 - error) / error)
     exponent = (2 * hardness - 1) * alpha
@@ -65,8 +65,8 @@ class Boosting(Callback):
     def __init__(self, task: Task, folder: RunFolder) -> None:
         if not isinstance(task, Boosts):
             raise UsageError(
-                f"The task '{task.settings.task}' cannot be boosted: that needs a loss that is a "
-                "sum over examples, and a `hardness` method. Set 'boost_epochs' to 0."
+                f"The task '{task.settings.task}' cannot be boosted: boosting needs a loss that is "
+                "a sum over examples, and a `hardness` method. Set 'boost_epochs' to 0."
             )
         self._task, self._hardness, self._folder = task, task.hardness, folder
 
@@ -77,12 +77,13 @@ class Boosting(Callback):
         if len(self._plain) != len(examples):
             raise UsageError(
                 f"Boosting scores the task's {len(self._plain):,} examples, but the run trains on "
-                f"{len(examples):,}. Keep them the same, or set 'boost_epochs' to 0."
+                f"{len(examples):,}. Do not let a callback change the number of training examples, "
+                "or set 'boost_epochs' to 0."
             )
         if "weight" in examples.load(0, np.random.default_rng(0)):
             raise UsageError(
-                "Boosting gives each example a 'weight', but these have one already. Rename "
-                "theirs, or set 'boost_epochs' to 0."
+                "Boosting gives each example a 'weight', but the task's examples have one already. "
+                "Rename that array, or set 'boost_epochs' to 0."
             )
         return _Numbered(examples)
 
@@ -96,8 +97,9 @@ class Boosting(Callback):
             weight, self._votes = saved["weight"], float(saved["votes"])
             if len(weight) != len(self._plain):
                 raise UsageError(
-                    f"'{done[-1]}' weighs {len(weight):,} examples, but there are now "
-                    f"{len(self._plain):,}. Restore the data, or start anew with --overwrite."
+                    f"'{done[-1]}' holds the boosting weights of {len(weight):,} examples, but "
+                    f"there are now {len(self._plain):,}. Restore the data, or start from scratch "
+                    "with --overwrite."
                 )
         for path in (path for step, path in found.items() if step > reached and run.output):
             path.unlink()  # those rounds are about to happen again

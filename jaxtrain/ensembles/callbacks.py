@@ -36,14 +36,17 @@ def users_callbacks(settings: Settings, given: Sequence[Callback] = ()) -> list[
         is_class = isinstance(found, type) and issubclass(found, Callback)
         callback = _make(found) if is_class else found
         if not isinstance(callback, Callback):
-            raise UsageError(f"The callback {entry!r} is no jaxtrain.Callback. Subclass that.")
+            raise UsageError(
+                f"The callback {entry!r} is not a jaxtrain.Callback. Give a subclass of "
+                "jaxtrain.Callback, or an instance of one."
+            )
         for name in dir(callback):
             is_unknown = name.startswith(("on_", "edit_")) and not hasattr(Callback, name)
             if is_unknown and callable(getattr(callback, name)):
                 known = [n for n in vars(Callback) if not n.startswith("_")]
                 raise UsageError(
-                    f"{type(callback).__name__}.{name} would never be called. "
-                    + suggest(name, known)
+                    f"{type(callback).__name__}.{name} would never be called, because "
+                    "jaxtrain.Callback has no such method. " + suggest(name, known)
                 )
         callbacks.append(callback)
     return callbacks
@@ -54,7 +57,7 @@ def _make(kind: type[Callback]) -> Callback:
         inspect.signature(kind).bind()
     except TypeError as error:
         raise UsageError(
-            f"The callback {kind.__name__} cannot be made: it is {error}. Give its arguments "
-            "defaults, or give an object of that class."
+            f"The callback {kind.__name__} cannot be created without arguments: it is {error}. "
+            "Give its arguments default values, or pass an instance of the class."
         ) from None
     return kind()

@@ -42,8 +42,9 @@ class Folds:
             return
         if saved != self._held_out:
             raise UsageError(
-                f"The data and settings now give other folds than those in '{self._file}'. "
-                "Restore them, choose another --workdir, or start anew with --overwrite."
+                "The data and settings now give other folds than the ones saved in "
+                f"'{self._file}'. Restore the earlier data and settings, choose another --workdir, "
+                "or start from scratch with --overwrite."
             )
 
     def gather_predictions(self) -> None:
@@ -80,14 +81,14 @@ def _warn_of_bad_cuts(examples: Examples, folds: np.ndarray) -> None:
     groups, labels = getattr(examples, "groups", None), getattr(examples, "labels", None)
     if groups is not None and len(set(zip(groups, folds, strict=True))) > len(set(groups)):
         log.warning(
-            "These folds divide groups between training and validation, which flatters the "
-            "scores. Set 'fold_kind' to grouped or stratified."
+            "These folds divide groups between training and validation, which makes the scores too "
+            "optimistic. Set 'fold_kind' to grouped or stratified."
         )
     if labels is None or np.ndim(labels) != 1:
         return
     labels = np.asarray(labels)
     if any(len(set(labels[folds != f])) < len(set(labels)) for f in set(folds)):
         log.warning(
-            "A fold holds out every sample of a class, which it then cannot learn. If the data "
-            "are sorted by class, set 'fold_kind' to stratified."
+            "A fold holds out every sample of a class, so its model cannot learn that class. If "
+            "the data are sorted by class, set 'fold_kind' to stratified."
         )

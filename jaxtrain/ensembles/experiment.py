@@ -109,7 +109,10 @@ class Experiment:
                 self._report(rows, folds)
             write_json(self.folder.summary, summary)
         if was_finished:
-            log.info(f"The run in '{self.folder.path}' is finished. --overwrite trains it anew.")
+            log.info(
+                f"The run in '{self.folder.path}' is finished. Pass --overwrite to train it again "
+                "from scratch."
+            )
         return summary
 
     def _member(self, number: int) -> "Experiment":
@@ -156,5 +159,8 @@ def _as_it_began(task: Task, folder: RunFolder) -> Task:
     stored = folder.stored_config()
     if not stored or not (kept := migration.kept_defaults(stored, task.settings)):
         return task
-    log.info(f"The run keeps what it began with: {abridge(f'{k}={v}' for k, v in kept.items())}.")
+    log.info(
+        "The run was started by an earlier release, and keeps the defaults that it began with: "
+        f"{abridge(f'{k}={v}' for k, v in kept.items())}."
+    )
     return create_task(migration.with_values(task.settings.to_json(), kept))

@@ -28,14 +28,16 @@ class NoiseTest:
         fit = [name for name, array in shapes.items() if array.dtype.kind == "f"]
         if not fit:
             raise UsageError(
-                f"The task '{task.settings.task}' has no noise test: that needs inputs that are "
-                "floats, or a `normalised` method that makes them so. Set 'noise_passes' to 0."
+                f"The task '{task.settings.task}' has no noise test: the test needs floating-point "
+                "inputs, or a `normalised` method that converts the inputs to floating point. Set "
+                "'noise_passes' to 0."
             )
         self._names = self._settings.noise_inputs or [name for name in _INPUTS if name in fit]
         if not self._names or set(self._names) - set(fit):
             raise UsageError(
-                f"The noise test cannot add to {abridge(self._names) or 'any input by default'}. "
-                f"Set 'noise_inputs' to some of {abridge(fit)}."
+                "The noise test cannot add noise to "
+                f"{abridge(self._names) or 'any of the default inputs'}. Set 'noise_inputs' to "
+                f"some of {abridge(fit)}."
             )
 
     def passes(self, model: LoadedModel) -> Iterator[tuple[str, LoadedModel]]:

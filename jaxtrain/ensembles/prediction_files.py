@@ -154,8 +154,9 @@ class PredictionFiles(Callback):
             )
             if run.output and run.step and (settings.bag or settings.boost_epochs) and not running:
                 log.warning(
-                    f"The members before this one saved no predictions of '{split}' to join, so "
-                    f"those of step {run.step} are of this model alone."
+                    f"The earlier bags or boosting rounds saved no predictions of '{split}' to "
+                    f"average with, so the predictions of step {run.step} come from this model "
+                    "alone."
                 )
             stem = self._folder.outputs / FOLDER / f"{split}-{run.step}"
             noise = self._noise if is_last else None

@@ -25,7 +25,10 @@ def write_arrays(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
         try:
             matlab.savemat(file, {_identifier(name): a for name, a in cells.items()})
         except (matlab.MatWriteError, OverflowError):
-            raise UsageError(f"'{path}' cannot hold an array of 4 GiB. Save as npz.") from None
+            raise UsageError(
+                f"'{path}' cannot be written, because a MATLAB file cannot hold an array of 4 GiB "
+                "or more. Save as npz instead."
+            ) from None
 
 
 def read_arrays(path: Path) -> dict[str, np.ndarray]:

@@ -40,13 +40,18 @@ class Request:
                 values = values.mean(axis=1) if self.pool == "avg" else values.max(axis=1)
             outputs[f"features/{name}"] = values
         if self.top_images and not any(path.startswith("top/") for path in outputs):
-            raise UsageError("--top_images needs a layer with positions. Choose one with --layers.")
+            raise UsageError(
+                "--top_images needs a layer with spatial positions, such as a feature map or a "
+                "grid of tokens. Choose one with --layers."
+            )
         return outputs
 
     def _choose(self, found: Arrays) -> list[str]:
         for pattern in self.layers:
             if not any(fnmatchcase(name, pattern) for name in found):
-                raise UsageError(f"No layer matches '{pattern}'. There are: {abridge(found, 50)}.")
+                raise UsageError(
+                    f"No layer matches '{pattern}'. The layers are: {abridge(found, 50)}."
+                )
         chosen = [name for name in found if any(fnmatchcase(name, p) for p in self.layers)]
         return chosen or [name for name in found if found[name].ndim == 3][-1:] or list(found)[-1:]
 

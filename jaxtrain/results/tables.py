@@ -25,7 +25,10 @@ def write_table(path: Path, rows: Iterable[Row]) -> int:
     """Rows are written as they come, in the format that the suffix names. Returns how many."""
     suffix, count = path.suffix.lower(), 0
     if suffix not in (*_DELIMITERS, ".jsonl"):
-        raise UsageError(f"'{path}' names no format. End it in .csv, .tsv or .jsonl.")
+        raise UsageError(
+            f"'{path}' does not have the extension of a table format. End its name in .csv, .tsv "
+            "or .jsonl."
+        )
     with (
         writing(path) as temporary,
         temporary.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,

@@ -29,7 +29,7 @@ def test_metadata_jsonl_labels_its_folder():
         write(f"set/{split}/metadata.jsonl", "\n".join(rows))
     assert named(read("set")) == named(read("set", "val")) == expected
     write("set/train/metadata.jsonl", '{"file_name": "1.png", "label": "cat"}\n[2]')
-    with pytest.raises(UsageError, match="line 2: it is no JSON object"):
+    with pytest.raises(UsageError, match="line 2: it is not a JSON object"):
         read("set")
 
 
@@ -70,7 +70,7 @@ def test_a_table_above_split_folders_keeps_them_apart():
 def test_rows_that_nothing_would_use_are_refused():
     write_images("1.png", "2.png", "3.png")
     write("labels.csv", "file,label,split\n1,a,train\n2,a,val\n3,a,extra")
-    with pytest.raises(UsageError, match="split 'extra', from line 4, which nothing would use"):
+    with pytest.raises(UsageError, match="split 'extra', from line 4, which the run would not use"):
         read("labels.csv")
     assert len(read("labels.csv", ignore_splits="extra")) == 1
 

@@ -106,7 +106,7 @@ def test_npz_pixels_in_other_types_and_layouts(change):
 @pytest.mark.parametrize(
     ("arrays", "message"),
     [
-        ({"x": np.full((2, 4, 4), -1.5), "y": [0, 1]}, "not plain pixels"),
+        ({"x": np.full((2, 4, 4), -1.5), "y": [0, 1]}, "not plain pixel values"),
         ({"x": np.zeros((2, 16)), "y": [0, 1]}, r"has the shape \(2, 16\)"),
         ({"x": np.zeros((2, 4, 4)), "y": [0, 1, 1]}, "has 2 images"),
         ({"x": np.zeros((2, 4, 4)), "y": [0, -1]}, "whole numbers from 0"),
@@ -141,7 +141,7 @@ def test_npz_arrays_can_be_named():
     np.savez("data.npz", **{f"train_{key}": a for key, a in arrays.items()}, data_mean=0)
     names = {"image_column": "scans", "label_column": "coarse_labels", "val_split": None}
     assert read("data.npz", **names).labels.tolist() == [1, 1]
-    with pytest.raises(jaxtrain.UsageError, match="'patient', which is no array"):
+    with pytest.raises(jaxtrain.UsageError, match="'patient', which is not an array"):
         read("data.npz", group_column="patient", **names)
 
 
@@ -171,7 +171,7 @@ def test_tfds_is_prepared_when_it_is_missing(monkeypatch):
         assert read("tfds/colours").counts().tolist() == [24, 24, 24]
 
     write(ROOT / "colours/1.0.0/dataset_info.json", "{")
-    with pytest.raises(jaxtrain.UsageError, match="not a whole TFDS data set"):
+    with pytest.raises(jaxtrain.UsageError, match="not a complete TFDS data set"):
         read(ROOT / "colours/1.0.0")
 
 

@@ -89,7 +89,7 @@ def test_faults_are_named():
     cuts = b"", whole[:700], whole[:second], whole[:second].ljust(len(whole), b"\0")
     for damaged in (*cuts, whole[:second] + b"?" + whole[second + 1 :], whole + whole):
         Path("cut.tar").write_bytes(damaged)
-        assert "must be a whole" in refusal("cut.tar")
+        assert "must be a complete" in refusal("cut.tar")
     write_shard("twice.tar", [1, 2, 1])
     assert "has 'n1.cls' twice" in refusal("twice.tar")
 

@@ -96,7 +96,7 @@ def test_a_task_of_ones_own_is_boosted_while_its_examples_stay_the_same():
     assert second["weight"].std() > first["weight"].std() > 0
 
     np.savez("run/outputs/boosting/round-8.npz", **dict(second) | {"weight": np.ones(5)})
-    with pytest.raises(jaxtrain.UsageError, match="weighs 5 examples"):
+    with pytest.raises(jaxtrain.UsageError, match="boosting weights of 5 examples"):
         jaxtrain.train(config(epochs=3), "run", allow_changes=True)
 
 
@@ -143,7 +143,7 @@ def test_the_noise_test_disturbs_normalised_pixels(capsys):
         ({"boost_epochs": 1, "bags": 2}, "Set only one"),
         ({"noise_passes": 2, "noise_inputs": "sorce"}, "some of source, target"),
         ({"noise_passes": 2, "data": {"val_split": None}}, "no split to predict"),
-        ({"callbacks": "os:getcwd"}, "no jaxtrain.Callback"),
+        ({"callbacks": "os:getcwd"}, "not a jaxtrain.Callback"),
     ],
 )
 def test_what_a_task_cannot_do_is_refused_before_anything_is_written(settings, message):

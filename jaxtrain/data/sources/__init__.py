@@ -25,7 +25,7 @@ from jaxtrain.plugins import is_plugin
 
 _KINDS = pack, idx, cifar, celeba, chest_xray, tiny_imagenet, npz, tfds, huggingface, webdataset
 _ADVICE = {
-    (".xls", ".xlsx", ".ods", ".numbers"): "Save the sheet as CSV, and give that.",
+    (".xls", ".xlsx", ".ods", ".numbers"): "Save the sheet as CSV, and give that file.",
     (".zip", ".gz", ".tgz", ".7z", ".rar"): "Unpack it, and give the folder.",
 }
 
@@ -56,6 +56,6 @@ def open_source(settings: SourceSettings, multi_label: bool = False) -> Source:
         return table.LabelTable(path, settings, multi_label).splits()
     advice = next((text for kinds, text in _ADVICE.items() if path.suffix.lower() in kinds), "")
     raise UsageError(
-        f"'{path}' is no kind of data that jaxtrain reads. "
+        f"'{path}' is not a kind of data that jaxtrain can read. "
         + (advice or "Give a folder, or a .csv, .tsv, .jsonl, .npz, .mat or .parquet file.")
     )

@@ -47,7 +47,10 @@ def _read_rows(
         return read_words(path, settings.encoding)
     sheet = Sheet(path, settings.encoding, [{"imageid"}])
     if sheet.find(["image_id"], "image_column") != 0 or len(sheet.header) < 2:
-        raise UsageError(f"'{path}' needs 'image_id', then its other columns. Fetch it again.")
+        raise UsageError(
+            f"'{path}' must have 'image_id' as its first column, followed by at least one other. "
+            "Fetch it again."
+        )
     return [(sheet.header_line, sheet.header[1:])] * header + list(sheet.rows())
 
 
@@ -79,7 +82,7 @@ def _read_attributes(
     chosen = [name.strip() for name in given.split(",")] if given else names
     if unknown := [name for name in chosen if name not in names]:
         raise UsageError(
-            f"'data.label_column' names '{unknown[0]}', which is no attribute in '{path}'. "
+            f"'data.label_column' names '{unknown[0]}', which is not an attribute in '{path}'. "
             + suggest(unknown[0], names)
         )
     columns, labels = [names.index(name) for name in chosen], {}

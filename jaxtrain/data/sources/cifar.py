@@ -67,7 +67,7 @@ def _load(path: Path) -> dict[str, Any]:
     content = unpickle(io.BytesIO(path.read_bytes()), _BUILDERS, lambda _: None)
     entries = content.values() if isinstance(content, dict) else [content]
     if unknown := [entry.name for entry in entries if isinstance(entry, Inert)]:
-        raise ValueError(f"it asks to run {unknown[0]}")
+        raise ValueError(f"it asks to run {unknown[0]}, which a CIFAR file never does")
     return {_text(key): value for key, value in content.items()}
 
 

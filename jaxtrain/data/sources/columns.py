@@ -79,8 +79,8 @@ def _named(sheet: Sheet, name: str, setting: str) -> int:
         return sheet.header.index(name)
     if (index := sheet.find([name], setting)) is None:
         raise UsageError(
-            f"'data.{setting}' names '{name}', which is no column of '{sheet.path}'. "
-            f"It has: {abridge(sheet.header, 12)}."
+            f"'data.{setting}' names '{name}', which is not a column of '{sheet.path}'. It has: "
+            f"{abridge(sheet.header, 12)}."
         )
     return index
 
@@ -101,8 +101,9 @@ def _remaining(sheet: Sheet, taken: set[int | None]) -> list[int]:
     if len(flagged) > 1:
         others = abridge(repr(sheet.header[index]) for index in rest if index not in flagged)
         raise UsageError(
-            f"'{sheet.path}' has columns of 0 and 1, but also {others}. Remove those, or name the "
-            "labels in 'data.label_column', with commas between them."
+            f"'{sheet.path}' has columns of 0 and 1, but also {others}. Remove the columns that "
+            "are not labels, or name the label columns in 'data.label_column', with commas between "
+            "them."
         )
     raise _missing(sheet, "label_column", "label")
 

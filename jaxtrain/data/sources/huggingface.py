@@ -74,8 +74,8 @@ def _library(origin: object) -> Iterator[Any]:
     except refusals as error:
         cause = " ".join(str(error.__cause__ or error).split()).rstrip(".")
         raise UsageError(
-            f"Cannot load '{origin}': {cause}. Check its name or files, and for the hub your "
-            "connection and login."
+            f"Cannot load '{origin}': {cause}. Check its name or its files. If it is on the "
+            "Hugging Face Hub, also check your connection and login."
         ) from None
 
 

@@ -62,11 +62,11 @@ def read_idx(path: Path, rank: int) -> np.ndarray:
         raise damaged(error) from None
     start = 4 + 4 * rank
     if len(content) < start or content[:4] != bytes([0, 0, 8, rank]):
-        raise damaged(f"it does not start like an array of bytes of rank {rank}")
+        raise damaged(f"it does not start like an IDX array of bytes of rank {rank}")
     shape = struct.unpack_from(f">{rank}I", content, 4)
     if not 0 < math.prod(shape) == len(content) - start:
         raise damaged(
-            f"its header gives the shape {shape}, and {len(content) - start} bytes follow"
+            f"its header gives the shape {shape}, but {len(content) - start} bytes follow"
         )
     return np.frombuffer(content, np.uint8, offset=start).reshape(shape)
 

@@ -30,8 +30,8 @@ class JsonLines(Sheet):
             row = None
         if not isinstance(row, dict):
             raise UsageError(
-                f"'{self.path}', line {line}: it is no JSON object. Write one in each line, as in "
-                '{"file_name": "1.png", "label": "cat"}.'
+                f"'{self.path}', line {line}: it is not a JSON object. Write one on each line, "
+                'as in {"file_name": "1.png", "label": "cat"}.'
             )
         return row
 

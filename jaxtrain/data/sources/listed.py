@@ -65,7 +65,8 @@ def gather(
             )
         if len(found) > 1:
             problems.append(
-                f"{where}: '{name}' could be {abridge(found, 3)}. Set 'data.image_folder'."
+                f"{where}: '{name}' could be {abridge(found, 3)}. Set 'data.image_folder' to the "
+                "folder with the right images."
             )
         paths.append(found[0] if found else str(files.root / name))
     rows = np.array([labels[name] for _, name in lines], bool).reshape(len(lines), len(classes))

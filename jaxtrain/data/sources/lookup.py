@@ -42,7 +42,7 @@ class FileLookup:
             return f"Did you mean '{same[0].removeprefix(self._prefix)}'?"
         if padded := self._unpadded.get(stem.removesuffix(".0")):
             return f"There is '{padded}': a spreadsheet may have dropped the leading zeros."
-        return "Mend the row, or set 'data.image_folder'."
+        return "Correct the row, or set 'data.image_folder'."
 
     @cached_property
     def _paths(self) -> list[str]:

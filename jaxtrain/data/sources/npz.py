@@ -37,7 +37,10 @@ def detect(path: Path, settings: SourceSettings) -> Source:
     splits = splits_among([file.stem for file in files])
     named = [(file, splits[file.stem]) for file in files if file.stem in splits]
     if len({split for _, split in named}) < len(named):
-        raise UsageError(f"'{path}' has several .npz files of one split. Join them, or give one.")
+        raise UsageError(
+            f"'{path}' has several .npz files of one split. Merge them, or give one of them as the "
+            "source."
+        )
     sources = (_splits(file, split, settings) for file, split in named)
     return {name: read for source in sources for name, read in source.items()}
 
@@ -83,8 +86,8 @@ def _splits(path: Path, default: str, settings: SourceSettings) -> Source:
         )
     if settings.group_column not in (None, "-") and not any(key for *_, key in found.values()):
         raise UsageError(
-            f"'data.group_column' names '{settings.group_column}', which is no array of '{path}'. "
-            f"It has: {abridge(keys, 12)}."
+            f"'data.group_column' names '{settings.group_column}', which is not an array in "
+            f"'{path}'. It has: {abridge(keys, 12)}."
         )
     return splits
 
@@ -135,7 +138,10 @@ def _read(
         raise UsageError(f"'{path}:{label_key}' must hold whole numbers from 0 to {limit - 1:,}.")
     count = labels.shape[1] if labels.ndim == 2 else len(names) or int(labels.max()) + 1
     if names and len(set(names)) != count:
-        raise UsageError(f"'{path}' has {count} classes, but {len(set(names))} different names.")
+        raise UsageError(
+            f"'{path}' has {count} classes, but {len(set(names))} different names for them. Give "
+            "each class one name of its own."
+        )
     labels = labels.astype(bool if labels.ndim == 2 else np.int32)
     classes = tuple(names) or numbers(count)
     return LabelledImages(images, labels, classes, origin, numbered=not names, groups=groups)

@@ -17,8 +17,9 @@ def detect(path: Path, settings: SourceSettings) -> Source:
         wanted = getattr(settings, key)
         if wanted not in (None, chosen.get(key)) and (key, wanted) != ("group_column", "-"):
             raise UsageError(
-                f"'data.{key}' is '{wanted}', but '{path}' was not packed with that. Leave it "
-                f"out, or pack the source again with --config.data.{key}."
+                f"'data.{key}' is '{wanted}', but '{path}' was not packed with that setting, which "
+                "cannot be changed after packing. Leave it out, or pack the source again with "
+                f"--config.data.{key}."
             )
     return {name: partial(_read, path, name, part, settings) for name, part in parts.items()}
 

@@ -97,7 +97,9 @@ class Sheet:
                 line, start = reader.line_num + 1, text.tell()
         except csv.Error as error:
             if strict:
-                raise UsageError(f"'{self.path}', line {line}: {error}. Mend its quotes.") from None
+                raise UsageError(
+                    f"'{self.path}', line {line}: {error}. Correct the quotation marks in that row."
+                ) from None
 
 
 def _value(cell: str) -> str:

@@ -127,8 +127,9 @@ class LabelTable:
                 notes.append(f"{found}, which training does not use.")
             else:
                 problems.append(
-                    f"{found}, from line {rows[0].line}, which nothing would use. Call it train, "
-                    "val or test, or name it in 'data.val_split' or 'data.ignore_splits'."
+                    f"{found}, from line {rows[0].line}, which the run would not use. Rename the "
+                    "split to train, val or test, or name it in 'data.val_split' or "
+                    "'data.ignore_splits'."
                 )
         return notes, {str(training): problems}
 
@@ -162,15 +163,18 @@ class LabelTable:
             if not cells[index]:
                 raise _RowError(f"'{header[index]}' is empty. Fill it in, or remove the row.")
             if "\n" in cells[index]:
-                raise _RowError(f"'{header[index]}' runs over several lines. Mend its quotes.")
+                raise _RowError(
+                    f"'{header[index]}' runs over several lines. Check the row for a stray "
+                    "quotation mark."
+                )
             if _CONTROL.search(cells[index]):
                 raise _RowError(f"{cells[index]!r} holds a control character. Remove it.")
             return cells[index]
 
         if len(cells) > len(header):
             raise _RowError(
-                f"it has {len(cells)} cells, and the header {len(header)}. "
-                "Put quotes around a cell that holds the delimiter."
+                f"it has {len(cells)} cells, but the header has {len(header)}. Put quotes around a "
+                "cell that holds the delimiter."
             )
         name = cell(columns.image)
         if columns.split is not None:
@@ -226,7 +230,7 @@ class LabelTable:
         if len(found) > 1:
             raise UsageError(
                 f"The labels in '{self.path}' hold both '{found[0]}' and '{found[1]}'. Set "
-                "'data.label_separator' to the one that divides them."
+                "'data.label_separator' to the one that separates the labels."
             )
         return found[0] if found else None
 
@@ -245,7 +249,9 @@ class LabelTable:
                 yield line, f"'{name}' is what a program writes for a missing value. {remedy}"
             if self.multi_label and not self._separator:
                 if " " in name and any(word in lines for word in name.split()):
-                    remedy = "Set 'data.label_separator' to 'space', or to ';' if it is one."
+                    remedy = (
+                        "Set 'data.label_separator' to 'space', or to ';' if it is a single label."
+                    )
                     yield line, f"'{name}' may be several labels. {remedy}"
             elif not self.multi_label:
                 parts = [part.strip() for part in re.split(f"[{_SEPARATORS}]", name)]

@@ -64,7 +64,8 @@ def _open_prepared(folder: str | Path) -> Any:
     except (OSError, ValueError, ParseError) as error:
         cause = " ".join(str(error).split()).rstrip(".")
         raise UsageError(
-            f"'{folder}' is not a whole TFDS data set: {cause}. Move it away, and prepare it again."
+            f"'{folder}' is not a complete TFDS data set: {cause}. Move it away, and prepare it "
+            "again."
         ) from None
 
 

@@ -32,7 +32,7 @@ def _read_val(path: Path, settings: SourceSettings) -> LabelledImages:
     for line, (name, *rest) in lines:
         if not rest or len(found := files.find(name, "")) != 1:
             raise UsageError(
-                f"'{path}', line {line}: '{name}' must have a class, and be one file in "
+                f"'{path}', line {line}: '{name}' must have a class, and match exactly one file in "
                 f"'{files.root}'. Unpack the data set again."
             )
         paths += found

@@ -71,8 +71,8 @@ def detect(path: Path, settings: SourceSettings) -> Source:
         splits[split].append(shard)
     if WHOLE in splits and len(splits) > 1:
         raise UsageError(
-            f"The name of '{splits[WHOLE][0]}' says no split, unlike those beside it. Put train, "
-            "val or test into it, or move it away."
+            f"The name of '{splits[WHOLE][0]}' does not say which split it belongs to, unlike the "
+            "shards beside it. Put train, val or test into its name, or move the file away."
         )
     return {
         split: partial(_read, own, f"{path}#{split}", settings) for split, own in splits.items()
@@ -96,8 +96,8 @@ def _find(path: Path) -> list[tuple[str, str]]:
         return []
     if packed := [name for name, _ in archives if not name.lower().endswith(".tar")]:
         raise UsageError(
-            f"'{packed[0]}' is compressed, so it cannot be read at random. Run gunzip on shards of "
-            "WebDataset, and unpack any other archive."
+            f"'{packed[0]}' is compressed, which does not allow random access. If it is a "
+            "WebDataset shard, run gunzip on it. Otherwise, unpack it and give the folder."
         )
     return archives
 
@@ -126,7 +126,7 @@ def _encode(values: list[Any], origin: str) -> tuple[np.ndarray, tuple[str, ...]
         names = [[str(value) for value in own] for own in sets]
         return *(encode([own[0] for own in names]) if single else encode_sets(names)), False
     if odd := [value for value in each if not 0 <= value < _MOST_CLASSES]:
-        raise UsageError(f"'{origin}' has the label {odd[0]}, which is no class's number.")
+        raise UsageError(f"'{origin}' has the label {odd[0]}, which is not a valid class number.")
     count = max(each, default=0) + 1
     rows = each if single else [np.isin(np.arange(count), own) for own in sets]
     return np.array(rows, np.int32 if single else bool), numbers(count), True
@@ -162,7 +162,7 @@ def _index(shard: str, image: str | None, label: str | None, group: str | None) 
         raise
     except (OSError, ValueError, tarfile.TarError) as error:
         raise UsageError(
-            f"Cannot read the shard '{shard}' ({headline(error)}). It must be a whole, "
+            f"Cannot read the shard '{shard}' ({headline(error)}). It must be a complete, "
             "uncompressed tar file."
         ) from None
     if not rows:
@@ -195,7 +195,7 @@ def _image_suffix(members: dict[str, tarfile.TarInfo], given: str | None, place:
     if len(found) != 1:
         raise UsageError(
             f"'{place}' has the files {abridge(members)}, and not exactly one image. Set "
-            "'data.image_column' to the suffix of the images. If it is no shard of WebDataset, "
+            "'data.image_column' to the suffix of the images. If it is not a WebDataset shard, "
             "unpack it and give the folder."
         )
     return found[0]
@@ -206,6 +206,6 @@ def _field(fields: dict[str, Any], names: Sequence[str], role: str, place: str) 
         return found[0]
     raise UsageError(
         f"'{place}' has no {role}, which WebDataset keeps in KEY.cls or KEY.json. Set "
-        f"'data.{role}_column' to one of: {abridge(fields, 12) or 'none'}. If it is no shard of "
-        "WebDataset, unpack it and give the folder."
+        f"'data.{role}_column' to one of: {abridge(fields, 12) or 'none'}. If it is not a "
+        "WebDataset shard, unpack it and give the folder."
     )
