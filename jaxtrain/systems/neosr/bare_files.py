@@ -37,9 +37,10 @@ def describe(path: Path, overrides: Mapping[str, Any]) -> dict[str, Any] | None:
         and "model.rgb_mean" not in overrides
     ):
         raise UsageError(
-            f"'{path}' does not say which mean it subtracts, and the wrong one shifts the colours. "
-            f"Set 'model.rgb_mean' to {','.join(map(str, DIV2K_MEAN))} for the official weights "
-            "and their descendants, or to 0.5,0.5,0.5 for those of neosr."
+            f"'{path}' does not say which mean colour its network subtracts from the input, and "
+            "the wrong mean shifts the colours. Set 'model.rgb_mean' to "
+            f"{','.join(map(str, DIV2K_MEAN))} for the official weights and models fine-tuned from "
+            "them, or to 0.5,0.5,0.5 for weights trained with neosr."
         )
     options, implied = dict(find_architecture(name).parse({})) | given, implied_options(1, 3)
     channels = next((options[key] for key in CHANNEL_OPTIONS if options.get(key)), 3)

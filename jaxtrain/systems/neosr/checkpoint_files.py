@@ -83,15 +83,19 @@ class NeosrLayout(CheckpointLayout):
             state[_STATISTICS] = snapshot.statistics
         if files.state.parent != path.parent and int(files.state.stem) != state["iter"]:
             proper = path.with_name(f"net_g_{state['iter']}.pth")
-            log.warning(f"neosr finds a run's files by its step. To resume there, use '{proper}'.")
+            log.warning(
+                "neosr finds a run's files by the step in their names. To resume this run in "
+                f"neosr, export it to '{proper}'."
+            )
         return contents
 
     def _read_run(self, path: Path) -> Snapshot:
         state = read_file(path)
         if not (isinstance(state, dict) and isinstance(state.get("optimizers"), list)):
             raise UsageError(
-                f"'{path}' is no training state of neosr, since it lists no 'optimizers'. Give a "
-                "file from the run's training_states folder, or a network's .pth file."
+                f"'{path}' is not a training state of neosr, because it has no list of "
+                "'optimizers'. Give a file from the run's training_states folder, or a network's "
+                ".pth file."
             )
         number = find_number(state, "iter")
         step = None if number is None else int(number)
@@ -100,14 +104,15 @@ class NeosrLayout(CheckpointLayout):
         if files is None:
             places = abridge(dict.fromkeys(f"'{files.generator}'" for files in candidates), 3)
             raise UsageError(
-                f"'{path}' needs the generator's file, which is at none of {places}. Copy it to "
-                "one of these."
+                f"'{path}' needs the generator's file, which was not found at {places}. Copy the "
+                "file to one of these paths."
             )
         shown = self.read_network(files.generator, _GENERATOR)
         if len(state["optimizers"]) > 1 and not files.discriminator.is_file():
             raise UsageError(
-                f"'{path}' has a discriminator's optimizer, but '{files.discriminator}' is "
-                f"missing. Copy it there, or take the generator alone from '{files.generator}'."
+                f"'{path}' holds the state of a discriminator's optimizer, but the discriminator's "
+                f"file '{files.discriminator}' is missing. Copy the file to that path, or load "
+                f"only the generator by giving '{files.generator}'."
             )
         if len(state["optimizers"]) != 1 and files.discriminator.is_file():
             shown |= self.read_network(files.discriminator, _DISCRIMINATOR)
@@ -180,7 +185,10 @@ def _read_network(path: Path, prefix: str, entry: str | None) -> tuple[Tensors, 
     sets = {key: found for key, v in entries if isinstance(v, dict) and (found := unwrap(v))}
     if entry and entry not in sets:
         remedy = f"Choose from: {abridge(sets)}" if sets else "It has no entries to choose from"
-        raise UsageError(f"'{path}' has no weights under '{entry}'. {remedy}; or name no entry.")
+        raise UsageError(
+            f"'{path}' has no weights under '{entry}'. {remedy}. You can also leave 'init_key' or "
+            "'discriminator_init_key' unset."
+        )
     if entry := entry or next((key for key in (*_EMA_ENTRIES, "params") if key in sets), None):
         tensors = sets[entry]
     else:
@@ -207,8 +215,9 @@ def _modernise(tensors: Tensors, path: Path) -> Tensors:
         return tensors
     if stages != 2:
         raise UsageError(
-            f"'{path}' is an old ESRGAN that enlarges in {max(stages, 0)} stages, and 'esrgan' has "
-            "two at every scale. Of the old models, take one for ×4."
+            f"'{path}' is an old ESRGAN that upscales in {max(stages, 0)} stages, but jaxtrain's "
+            "'esrgan' has two stages at every scale. Only ×4 models can be loaded from the old "
+            "format."
         )
 
     def rename(name: str) -> str:
@@ -248,7 +257,7 @@ def _scheduler_options(settings: OptimizerSettings) -> dict[str, Any] | None:
                 "eta_min": settings.lr * settings.min_lr_fraction,
             }
     log.warning(
-        f"neosr has no scheduler for this '{settings.schedule}', so none is written, and a run "
-        "that resumes there keeps the last rate."
+        f"neosr has no scheduler for this '{settings.schedule}' schedule, so the export contains "
+        "none. If you resume the run in neosr, it keeps the last learning rate."
     )
     return None

@@ -35,7 +35,7 @@ class RunLayout(NeosrLayout):
         if not (source := s.discriminator.resolved()["pretrained"]):
             return {}
         arrays = discriminator_import.read_encoder(source)
-        log.info(f"Took the discriminator's encoder from '{source}'.")
+        log.info(f"Loaded the discriminator's encoder from '{source}'.")
         return {prefix + path: array for path, array in arrays.items()}
 
     def open_question(self, source: str) -> str | None:
@@ -45,9 +45,10 @@ class RunLayout(NeosrLayout):
             return None
         flags = " ".join(f"--config.model.{key}={value}" for key, value in official.items())
         return (
-            f"'{source}' does not say which mean its {s.model.name} subtracts, and the wrong one "
-            f"shifts the colours. For the official weights and their descendants, pass {flags}. "
-            "For those of neosr or jaxtrain, pass --config.model.rgb_mean=0.5,0.5,0.5."
+            f"'{source}' does not say which mean colour its {s.model.name} subtracts from the "
+            "input, and the wrong mean shifts the colours. For the official weights and models "
+            f"fine-tuned from them, pass {flags}. For weights trained with neosr or jaxtrain, pass "
+            "--config.model.rgb_mean=0.5,0.5,0.5."
         )
 
     def adopt(self, arrays: Tensors, source: str) -> Tensors:
@@ -58,12 +59,16 @@ class RunLayout(NeosrLayout):
         if not logit <= _LARGEST_LOGIT:
             raise UsageError(
                 f"The discriminator of '{source}' has diverged: its logits are about {logit:.2g}. "
-                "In neosr it gives the generator no gradient, but here it would ruin it. To go on "
-                "with a fresh one, pass --new_discriminator to `jaxtrain import`, or give "
-                "'init_from' the generator's file and leave 'discriminator_init_from' out."
+                "That does no harm in neosr, where it gives the generator no gradient, but in "
+                "jaxtrain it would ruin the generator. To continue with a new discriminator, pass "
+                "--new_discriminator to `jaxtrain import`, or set 'init_from' to the generator's "
+                "file and leave 'discriminator_init_from' unset."
             )
         if vectors:
-            log.info("Settled the discriminator's spectral norms, which did not fit its kernels.")
+            log.info(
+                "Recomputed the vectors of the discriminator's spectral normalisation, because the "
+                "saved vectors did not match its weights."
+            )
         return arrays | vectors
 
     def export_warnings(self) -> Sequence[str]:

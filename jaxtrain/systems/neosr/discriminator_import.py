@@ -50,8 +50,9 @@ def read_encoder(source: str) -> Tensors:
         return from_torch(mapping, complete(mapping, snapshot.weights or snapshot.ema))
     except UsageError as error:
         raise UsageError(
-            f"Cannot load a ResNet-18 from '{source}', for ea2fpn. {error}\nSet "
-            "'discriminator.pretrained' to a file or hf://OWNER/NAME, or to None for a random one."
+            f"Cannot load a ResNet-18 from '{source}', for the encoder of ea2fpn. {error}\nSet "
+            "'discriminator.pretrained' to a file or hf://OWNER/NAME, or to None for random "
+            "weights."
         ) from None
 
 

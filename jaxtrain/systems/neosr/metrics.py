@@ -74,8 +74,9 @@ def check_size(settings: MetricSettings, file: str, side: int) -> None:
         least = 2 * own.crop_border + (len(_SSIM_WINDOW) if name == "ssim" else 1)
         if own.enabled and side < least:
             raise UsageError(
-                f"'{file}' has a side of {side} pixels, and {name} needs {least}. Remove the "
-                f"image, lower 'metrics.{name}.crop_border', or turn 'metrics.{name}.enabled' off."
+                f"'{file}' has a side of {side} pixels, and {name} needs {least} or more. Remove "
+                f"the image, lower 'metrics.{name}.crop_border', or turn 'metrics.{name}.enabled' "
+                "off."
             )
 
 

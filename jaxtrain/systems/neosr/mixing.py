@@ -40,13 +40,16 @@ class MixSettings(Options):
     def _check(self) -> Self:
         if self.aug_prob and len(self.aug_prob) != len(self.augmentation):
             raise ValueError(
-                f"'aug_prob' has {len(self.aug_prob)} weights for the {len(self.augmentation)} "
-                "entries of 'augmentation'. Give one for each."
+                f"'mix.aug_prob' has {len(self.aug_prob)} weights for the {len(self.augmentation)} "
+                "entries of 'mix.augmentation'. Give one weight for each entry."
             )
         if len(set(self.augmentation)) < len(self.augmentation):
-            raise ValueError(f"'augmentation' repeats an entry of {self.augmentation}. Remove it.")
+            raise ValueError(
+                f"'mix.augmentation' is {self.augmentation}, which repeats an entry. Give each "
+                "augmentation only once."
+            )
         if self.augmentation and not self.weights:
-            raise ValueError("All weights of 'aug_prob' are 0. Make one positive.")
+            raise ValueError("All weights of 'mix.aug_prob' are 0. Make at least one positive.")
         return self
 
 
@@ -57,8 +60,8 @@ def mix(lq: Images, gt: Images, key: Array, settings: MixSettings) -> tuple[Imag
         return lq, gt
     if len(lq) == 1 and used != ["cutblur"]:
         raise UsageError(
-            f"'{used[0]}' mixes the examples of a batch, which has only one. Raise 'batch_size', "
-            "or remove it from 'augmentation'."
+            f"'{used[0]}' mixes the examples of a batch, but the batch has only one. Raise "
+            f"'batch_size', or remove '{used[0]}' from 'mix.augmentation'."
         )
     choice_key, mode_key, *keys = jax.random.split(key, 2 + len(used))
     drawn = draw_entries(choice_key, settings.weights)

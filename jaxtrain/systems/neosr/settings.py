@@ -158,7 +158,10 @@ class SuperResolutionSettings(Settings):
             group = values.get(key) if isinstance(values, dict) else None
             name = group.get("name") if isinstance(group, dict) else None
             if name in list_models() and name not in kinds:
-                raise ValueError(f"'{key}.name' cannot be {name}. Use {', '.join(kinds)}.")
+                raise ValueError(
+                    f"'{key}.name' cannot be {name}, which is another kind of network. Use "
+                    f"{', '.join(kinds)}."
+                )
         return values
 
     @pydantic.model_validator(mode="after")
@@ -166,7 +169,8 @@ class SuperResolutionSettings(Settings):
         adversarial = self.discriminator.name is not None
         if adversarial != bool(self.loss.gan.weight):
             raise ValueError(
-                "'discriminator.name' and 'loss.gan.weight' go together. Set both, or neither."
+                "'discriminator.name' and 'loss.gan.weight' go together, but only one of them is "
+                "set. Set both to train a GAN, or neither."
             )
         needy = {
             "wavelet_start": self.wavelet_start is not None,
@@ -177,19 +181,21 @@ class SuperResolutionSettings(Settings):
             raise ValueError(f"'{key}' needs a discriminator. Set 'discriminator.name'.")
         if not (self.evaluate_only or any(slot in self.loss.content for slot in _ANCHORS)):
             raise ValueError(
-                "No loss ties the output to its target. Give 'loss.NAME.weight' to one of "
+                "No loss ties the output to its target, the high-resolution image. Set "
+                "'loss.NAME.weight' above 0 for at least one of these names: "
                 f"{', '.join(_ANCHORS)}."
             )
         for key in _SCALE_OPTIONS if self._is_known else ("upscale",):
             if (factor := self.model.given.get(key, self.scale)) != self.scale:
                 raise ValueError(
-                    f"'model.{key}' is {factor} and 'scale' is {self.scale}. Set 'scale' alone."
+                    f"'model.{key}' is {factor}, but 'scale' is {self.scale}. Set 'scale' alone, "
+                    "since the model takes its factor from that key."
                 )
         for key in CHANNEL_OPTIONS if self._is_known else ():
             if (count := self.model.given.get(key, self.data.channels)) != self.data.channels:
                 raise ValueError(
-                    f"'model.{key}' is {count} and 'data.channels' is {self.data.channels}. Set "
-                    "'data.channels' alone."
+                    f"'model.{key}' is {count}, but 'data.channels' is {self.data.channels}. Set "
+                    "'data.channels' alone, since the model takes its channels from that key."
                 )
         return self
 

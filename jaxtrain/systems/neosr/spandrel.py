@@ -35,7 +35,8 @@ def export_warnings(name: str, options: Mapping[str, Any]) -> list[str]:
         *(f"{_SPANDREL} cannot load this {name}: {reason}." for reason in _obstacles(parsed)),
         *(
             f"{_SPANDREL} will load this {name} but give wrong images: it assumes {key}={value}, "
-            f"and the model has {getattr(parsed, key)}. To use it there, train with the former."
+            f"and the model has {getattr(parsed, key)}. To use a model in those programs, train it "
+            f"with {key}={value}."
             for key, value in _assumptions(parsed).items()
             if getattr(parsed, key) != value
         ),
@@ -82,7 +83,7 @@ def _assumptions(options: Options) -> dict[str, Any]:
 def _obstacles(options: Options) -> Iterator[str]:
     match options:
         case SPANPlusOptions():
-            yield "it does not know the architecture. It does know span"
+            yield "it does not know the architecture, although it supports the plain span"
         case CompactOptions():
             if options.act_type != "prelu":
                 yield f"it needs act_type=prelu, not {options.act_type}"
@@ -99,7 +100,7 @@ def _obstacles(options: Options) -> Iterator[str]:
             if options.in_ch != 3:
                 yield f"it needs in_ch=3, not {options.in_ch}"
             if options.dim % 4:
-                yield f"it needs a dim that 4 divides, not {options.dim}"
+                yield f"it needs a dim that is a multiple of 4, not {options.dim}"
             yield from _rounded(options.split, options.dim, "split_ratio")
         case SwinOptions():
             yield from _swin_obstacles(options)

@@ -135,8 +135,9 @@ class SuperResolution(Task, ChecksData, Deploys, Packs, Predicts, Reports):
             return images
         if s.accum_steps > 1 and (slots := whole_batch(s.loss)):
             log.warning(
-                f"These losses are no mean over examples, so 'accum_steps' changes them: "
-                f"{', '.join(slots)}. Each part of a batch gets its own, as in neosr."
+                "These losses depend on the batch as a whole, so 'accum_steps' changes them: "
+                f"{', '.join(slots)}. They are computed for each micro-batch separately, as in "
+                "neosr."
             )
         return self._data.train()
 

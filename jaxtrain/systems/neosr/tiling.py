@@ -52,8 +52,9 @@ class TileSettings(Options):
     def _check(self) -> Self:
         if 0 < self.size <= self.shared:
             raise ValueError(
-                f"An 'overlap' of {self.overlap} leaves nothing of tiles whose 'size' is "
-                f"{self.size}. Lower it, or make the tiles larger than {self.shared}."
+                f"A 'tile.overlap' of {self.overlap} leaves nothing of tiles whose 'tile.size' is "
+                f"{self.size}. Lower the overlap, or make the tiles larger than {self.shared} "
+                "pixels."
             )
         return self
 

@@ -51,10 +51,12 @@ def upscale_files(
         with decode.open(files[name]) as image:
             # The further images of a camera's JPEG are previews and depth maps.
             if getattr(image, "is_animated", False) and image.format != "MPO":
-                log.warning(f"Only the first of the pages or frames of '{files[name]}' is taken.")
+                log.warning(
+                    f"Only the first of the pages or frames of '{files[name]}' is upscaled."
+                )
         jobs.append(_Job(files[name], target, picture.colours.shape, picture.colours.dtype))
     if not jobs:
-        raise UsageError(f"All {len(files):,} images are broken. Replace them.")
+        raise UsageError(f"None of the {len(files):,} images can be read. Replace them.")
 
     def finish(index: int, rows: np.ndarray) -> np.ndarray:
         job = jobs[index]
@@ -163,7 +165,10 @@ def _completed(source: Picture, upscaled: np.ndarray) -> Picture:
 
 def _rounded(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
     if not np.isfinite(values).all():
-        raise UsageError("The network's output is not finite. Choose another --step.")
+        raise UsageError(
+            "The network's output is not finite, so its training may have diverged. Choose another "
+            "checkpoint with --step."
+        )
     return np.rint(values).clip(0, np.iinfo(dtype).max).astype(dtype)
 
 
@@ -171,7 +176,8 @@ def _choose_targets(files: Mapping[str, str], output: Path) -> dict[str, Path]:
     if output.suffix.lower() in SUFFIXES and not output.is_dir():
         if len(files) > 1:
             raise UsageError(
-                f"'{output}' names one image, but there are {len(files):,}. Give --output a folder."
+                f"'{output}' names one image, but there are {len(files):,} images to upscale. Give "
+                "--output a folder."
             )
         targets = dict.fromkeys(files, output)
     else:

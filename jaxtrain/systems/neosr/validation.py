@@ -74,7 +74,7 @@ class ValidationImages:
         cause = f"'{foreign}' exists, and is not an unchanged result of this run."
         if not own:
             raise UsageError(f"{cause} Move it, or choose another 'image_dir'.")
-        log.warning(f"{cause} The images go to '{own}', and not to 'image_dir'.")
+        log.warning(f"{cause} The upscaled images are saved in '{own}' instead of 'image_dir'.")
         yield own
 
     @property

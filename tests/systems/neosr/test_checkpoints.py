@@ -159,7 +159,7 @@ def test_old_esrgan_names(layers):
     new = ["conv_first", "body.0.rdb1.conv1", "body.10.rdb3.conv5", "conv_body"]
     new += ["conv_up1", "conv_up2", "conv_hr", "conv_last"]
     np.testing.assert_equal(read(old), read(new))
-    with pytest.raises(UsageError, match="old ESRGAN that enlarges in 1 stages"):
+    with pytest.raises(UsageError, match="old ESRGAN that upscales in 1 stages"):
         read(old[:5] + old[6:])
 
 
@@ -172,7 +172,7 @@ def test_missing_files_are_named():
     shutil.copy(RUN / "net_g_10.pth", "models")
     with pytest.raises(UsageError, match=r"'models/net_d_10\.pth' is missing"):
         NeosrLayout().read(state)
-    with pytest.raises(UsageError, match="no training state"):
+    with pytest.raises(UsageError, match="not a training state"):
         NeosrLayout().read(shutil.copy(RUN / "net_g_10.pth", Path("other.state")))
 
 

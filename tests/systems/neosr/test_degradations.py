@@ -160,6 +160,6 @@ def test_four_devices_give_the_same_and_send_only_finished_patches(degraded):
 
 
 def test_a_patch_must_fit_the_crop_and_a_large_batch_needs_no_pool():
-    with pytest.raises(UsageError, match=r"needs 516 target pixels.*crop_size"):
+    with pytest.raises(UsageError, match=r"needs 516 high-resolution pixels.*crop_size"):
         Degrader(DegradationSettings(), scale=4, patch_size=129, batch_size=8)
     assert Degrader(DegradationSettings(), scale=4, patch_size=8, batch_size=256).pool is None

@@ -224,7 +224,7 @@ def test_wavelet_bands_are_circular_and_differentiable_below_the_filters_length(
         ({"perceptual": {"patchloss": True, "patch_scale": 2}}, "targets of 96 pixels"),
         ({"perceptual": {"ipk": True, "layer_weights": "conv1_1=1"}}, "targets of 15 pixels"),
         ({"mssim": {"window_size": 4}}, "'mssim.window_size' cannot be 4: it should be odd"),
-        ({"pixel": {"clip_min": 1}}, "Make 'clip_min' the lower"),
+        ({"pixel": {"clip_min": 1}}, "Make 'clip_min' lower than"),
         ({"fdl": {"dino_layers": (0, 12)}}, "from 0 to 11"),
         ({"fdl": {"dino_layers": (0, 1)}}, "8 'dino_weights' for 2"),
         ({"perceptual": {"layer_weights": "conv5_5=1"}}, "Did you mean 'conv5_4'"),

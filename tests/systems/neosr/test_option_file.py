@@ -69,7 +69,7 @@ type = "gan_loss"
     )
     assert [(g.clip_norm, g.clip_end) for g in program.groups] == [(1, 19), (1, 19)]
     assert program.groups[0].perturb_start == 19
-    assert "'train.gan_opt' moves the generator" in capsys.readouterr().err
+    assert "'train.gan_opt' trains the generator" in capsys.readouterr().err
 
 
 def test_batches_are_for_each_device_and_counts_of_batches_become_updates():
@@ -98,10 +98,10 @@ def test_batches_are_for_each_device_and_counts_of_batches_become_updates():
         ("ema =", "emma =", "Unknown key 'train.emma'. Did you mean 'ema'"),
         ("batch_size = 2", "batch_size = 2\nuse_flip = true", "Did you mean 'use_hflip'"),
         ('dataroot_lq = "lq"', "", "'datasets.train.dataroot_lq' lacks a value"),
-        ("scale = 2", "scale = 2\nbfloat16 = true", "a kind of 'use_amp'"),
+        ("scale = 2", "scale = 2\nbfloat16 = true", "only together with 'use_amp'"),
         ("scale = 2", "scale = ", "line 4"),
         ('"gt"', '"gt"\nmeta_info = "a"\nmeta_info_file = "b"', "name different files"),
-        ("[logger]", f"{PART_RESUMED}[logger]", "a run resumes whole"),
+        ("[logger]", f"{PART_RESUMED}[logger]", "always resumes all networks"),
     ],
 )
 def test_what_cannot_be_done_is_refused_by_name(old, new, message):
@@ -129,7 +129,7 @@ def test_losses_take_the_files_scale_and_one_devices_batch():
     [
         ({"datasets__train__accumulate": "4"}, "4 batches, where neosr's takes 2"),
         ({"train__sam": "fsam"}, "F-SAM ignores it"),
-        ({"use_amp": "true"}, "never move"),
+        ({"use_amp": "true"}, "never updated"),
     ],
 )
 def test_values_that_a_fault_of_neosrs_may_have_tuned_are_named(overrides, note, capsys):

@@ -191,8 +191,8 @@ def test_a_made_input_is_a_piece_of_the_whole_image_shrunk():
     [
         ("lq/b.png", (6, 7), r"gt/b.png' is 16x12 and its input '.*lq/b.png' is 7x6.*14x12"),
         ("gt/b.png", (13, 16), r"gt/b.png' is 16x13"),
-        ("gt/d.png", (12, 16), r"gt/d.png' has no input"),
-        ("lq/d.png", (6, 8), r"lq/d.png' has no target"),
+        ("gt/d.png", (12, 16), r"gt/d.png' has no low-resolution image"),
+        ("lq/d.png", (6, 8), r"lq/d.png' has no high-resolution image"),
     ],
 )
 def test_a_bad_pair_is_named_before_training(file, size, message):

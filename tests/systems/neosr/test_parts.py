@@ -98,7 +98,7 @@ layer_weights = {conv1_2 = 1}
     adamw = OPTIONS.replace("SOAP_SF", "adamw_sf").replace("precondition_frequency = 2", "")
     for run, keys in {"plain": "", "patches": "patchloss = true\nipk = true"}.items():
         jaxtrain.train(config(adamw + losses + keys), run)
-        assert ("train nothing" in capsys.readouterr().err) == bool(keys)
+        assert ("do not affect training" in capsys.readouterr().err) == bool(keys)
     plain, patches = (tiny.rows(run, "train") for run in ("plain", "patches"))
     for a, b in zip(plain, patches, strict=True):
         assert b["perceptual_loss"] > 1.01 * a["perceptual_loss"]

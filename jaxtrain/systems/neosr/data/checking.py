@@ -39,7 +39,7 @@ class PairChecks:
             else:
                 result.problems.append(f"{pair.problem} Replace it, or set 'data.skip_broken'.")
         if not (result.pairs or result.problems):
-            result.problems.append(f"No image of the set is left. {result.notes[-1]}")
+            result.problems.append(f"No image of the set can be read. {result.notes[-1]}")
         return result
 
     def with_depth(self, listing: Listing, *, thorough: bool) -> Listing:
@@ -61,16 +61,17 @@ class PairChecks:
             # Benchmarks' targets keep the last pixels, which do not make a pixel of the input.
             if any(not 0 <= gt - scale * lq < (1 if training else scale) for gt, lq in sides):
                 return (
-                    f"{target}, but at the scale {scale} the target must be "
+                    f"{target}, but at the scale {scale} the high-resolution image must be "
                     f"{_spell(pair.lq_size, scale)}. Correct 'scale', or make the pair again."
                 )
         if training and not self.degraded and min(pair.lq_size) < patch:
             return (
-                f"{target}, too small for patches of {patch} input and {patch * scale} target "
-                "pixels. Lower 'data.patch_size', or remove the image."
+                f"{target}, which is too small for patches of {patch} low-resolution and "
+                f"{patch * scale} high-resolution pixels a side. Lower 'data.patch_size', or "
+                "remove the image."
             )
         if not training and not min(pair.lq_size):
-            return f"{target}, too small to shrink by {scale}. Remove it."
+            return f"{target}, which is too small to downscale by {scale}. Remove the image."
         return None
 
     def digest(self, pair: Pair) -> bytes:

@@ -118,7 +118,9 @@ class DegradationSettings(Options):
             if stem.endswith(("_range", "_sigma")) and value[0] > value[1]:
                 raise ValueError(f"'degradations.{key}' is {value}. Put the lower end first.")
             if stem in ("kernel_prob", "resize_prob") and not sum(value):
-                raise ValueError(f"'degradations.{key}' is {value}. Make one weight positive.")
+                raise ValueError(
+                    f"'degradations.{key}' is {value}. Make at least one weight positive."
+                )
         for ending, own in zip(("", "2"), self.passes, strict=True):
             if len(own.kernel_list) != len(own.kernel_prob):
                 raise ValueError(

@@ -39,8 +39,8 @@ def find_roots(
         splits = {place.split for place in found}
         if {place.split for place in inputs} == {WHOLE} and splits - {WHOLE}:
             raise UsageError(
-                f"'{gt}' has the splits {abridge(sorted(splits))}, but '{lq}' has none. Arrange "
-                "both alike, or give the folders of one split."
+                f"'{gt}' has the splits {abridge(sorted(splits))}, but '{lq}' has none. Give both "
+                "folders the same splits, or name the folders of a single split."
             )
         found += [place for place in inputs if place.role == "lq"]
 
@@ -101,13 +101,16 @@ class _Walk(NamedTuple):
         if not fitting:
             raise UsageError(
                 f"'{root}' has the folders {abridge(marked)}, but none for the scale {self.scale}. "
-                "Set 'scale' to one of theirs."
+                "Set 'scale' to the scale of one of these folders."
             )
         # The records of an LMDB are no files, so it counts as one image.
         if left_out := _images(others):
             self._leave_out(root, fitting, left_out)
         if unfit := [name for name in marked if name not in fitting]:
-            log.info(f"Of '{root}', {abridge(unfit)} are not read, as the scale is {self.scale}.")
+            log.info(
+                f"In '{root}', the folders {abridge(unfit)} are not read, because their names give "
+                f"another scale than {self.scale}."
+            )
         for name in fitting:
             yield from self(root / name, self._split(name) or split, _role(name) or role, depth - 1)
 
@@ -145,12 +148,13 @@ class _Walk(NamedTuple):
         is_counted = self.layout == "auto" and not any(map(is_database, folders))
         if is_counted and len(left_out) >= len(_images([str(folder) for folder in folders])):
             raise UsageError(
-                f"By their names, only {abridge(read)} of '{root}' would be read, and not the "
-                f"{len(left_out):,} images of {names}. Set --config.data.layout=flat to read all "
-                "as one set, or --config.data.layout=words to leave those out."
+                f"Judging by the folder names, only {abridge(read)} of '{root}' would be read, and "
+                f"not the {len(left_out):,} images of {names}. Set --config.data.layout=flat to "
+                "read all images as one set, or --config.data.layout=words to leave the others out."
             )
         log.warning(
-            f"Of '{root}', {abridge(read)} are read, and not {names} ({len(left_out):,} images)."
+            f"In '{root}', the run reads only {abridge(read)}, and not {names} ({len(left_out):,} "
+            "images)."
         )
 
     def _refuse_versions(self, folder: Path, others: Sequence[str]) -> None:
@@ -164,8 +168,10 @@ class _Walk(NamedTuple):
             own, other = next(iter(matched.items()))
             raise UsageError(
                 f"'{inside[own].label}' and '{outside[other].label}' look like a pair, but only "
-                f"'{folder.name}' is named as one side of it. Set 'data.source' to the targets and "
-                "'data.lq_source' to the inputs, or --config.data.layout=flat if all are targets."
+                f"the folder '{folder.name}' has a name that marks it as GT or LQ. Set "
+                "'data.source' to the high-resolution images and 'data.lq_source' to the "
+                "low-resolution ones, or set --config.data.layout=flat if all images are "
+                "high-resolution."
             )
 
 

@@ -72,7 +72,7 @@ def listed_names(path: Path, items: Mapping[str, Item]) -> tuple[set[str], list[
                 "Correct or remove the line."
             )
     if not names and not problems:
-        raise UsageError(f"'{path}' lists no images. Give it one name a line.")
+        raise UsageError(f"'{path}' lists no images. Write one image name on each line.")
     return names, problems
 
 

@@ -25,20 +25,25 @@ def without_validation(listing: Listing, validated: Sequence[Pair], *, are_named
     for pair in listing.pairs:
         alike = by_mark.get(mark, []) if pair.gt and (mark := _mark(pair.gt)) else []
         if pair.gt and (twins := [v for v in alike if _content(v) == _content(pair.gt)]):
-            shared.append(f"'{pair.gt.label}', which is '{twins[0].label}' there")
+            shared.append(f"'{pair.gt.label}', which is '{twins[0].label}' in validation")
         else:
             kept.append(pair)
     if not shared:
         return listing
     if not kept and are_named:
-        return replace(listing, notes=[*listing.notes, "Validation is on the training images."])
+        return replace(
+            listing, notes=[*listing.notes, "The run validates on its own training images."]
+        )
     if not kept:
         problem = (
-            f"Validation has every training image, such as {shared[0]}, so its scores would "
-            "flatter. Validate on other images, or set --config.data.allow_overlap."
+            f"Validation has every training image, such as {shared[0]}, so its scores would be too "
+            "optimistic. Validate on other images, or set --config.data.allow_overlap."
         )
         return replace(listing, problems=[*listing.problems, problem])
-    note = f"Training leaves out {len(shared):,} images that validation has, such as {shared[0]}."
+    note = (
+        f"Training leaves out {len(shared):,} images that are also validation images, such as "
+        f"{shared[0]}."
+    )
     return Listing(kept, [*listing.notes, note], listing.problems)
 
 

@@ -84,7 +84,9 @@ class PairedData:
                 elif number == 0:
                     trained[result] = pair
                 elif result in trained:
-                    shared.append(f"'{pair.name}', which is '{trained[result].name}' there")
+                    shared.append(
+                        f"'{pair.name}', which is '{trained[result].name}' in the training set"
+                    )
             if shared:
                 notes.append(
                     f"'{name}' shares {len(shared):,} images with training, such as {shared[0]}."
@@ -96,7 +98,9 @@ class PairedData:
         """Each side of each of the source's splits, under its own names."""
         settings, parts = self.settings, {}
         if settings.source == PHOTOS:
-            raise UsageError(f"'{PHOTOS}' is built in, and needs no pack. Give your own images.")
+            raise UsageError(
+                f"'{PHOTOS}' is built in, and needs no pack. Set 'data.source' to your own images."
+            )
         training = find_split(settings.train_split, self._roots) or WHOLE
         for split, roots in self._roots.items():
             pairs = self._sound(
@@ -127,8 +131,9 @@ class PairedData:
         listing = self._select(self.settings.train_split, degraded=self.degradations.enabled)
         if listing.pairs and (first := listing.pairs[0]).lq and not first.gt:
             raise UsageError(
-                f"'{self.settings.source}' has only inputs, such as '{first.lq.label}'. Training "
-                "needs targets: set 'data.source' to them."
+                f"'{self.settings.source}' has only low-resolution (LQ) images, such as "
+                f"'{first.lq.label}'. Training needs high-resolution (GT) images, so set "
+                "'data.source' to their folder."
             )
         if not self.settings.allow_overlap:
             are_named = bool(self.settings.val_sets)
@@ -190,8 +195,8 @@ class PairedData:
         if settings.source == PHOTOS:
             if settings.lq_source or settings.meta_info:
                 raise UsageError(
-                    "'data.lq_source' and 'data.meta_info' need targets of your own. Set "
-                    "'data.source' to them."
+                    "'data.lq_source' and 'data.meta_info' cannot be used with the built-in "
+                    "photographs. Set 'data.source' to your own high-resolution (GT) images."
                 )
             return photos.list_photos(choose_split(split, available, PHOTOS))
 
@@ -210,8 +215,8 @@ class PairedData:
         listing = self._list(roots, settings.meta_info if name == training else None)
         if is_lone and is_val and not holds_out:
             raise UsageError(
-                f"'{settings.source}' has no split '{split}', and no image is held out of it. "
-                f"Choose the split '{WHOLE}'."
+                f"'{settings.source}' has no split '{split}', and no image is held out of it for "
+                f"validation. Choose the split '{WHOLE}' to use all of its images."
             )
         return self._hold_out(listing, split) if holds_out else listing
 
@@ -219,8 +224,8 @@ class PairedData:
         settings, total = self.settings, len(listing.pairs)
         if total < 2 and not listing.problems:
             raise UsageError(
-                f"Nothing can be held out of the one image of '{settings.source}'. Add some, set "
-                "'data.val_sets', or set 'data.val_split' to None."
+                f"'{settings.source}' has only one image, so none can be held out for validation. "
+                "Add more images, set 'data.val_sets', or set 'data.val_split' to None."
             )
         count = min(max(round(settings.val_fraction * total), 1), total - 1, _MOST_HELD_OUT)
         held = self._sample(listing.pairs, count)

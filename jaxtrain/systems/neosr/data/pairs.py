@@ -117,13 +117,15 @@ def list_pairs(roots: Roots, *, scale: int, template: str, meta_info: Path | Non
                 "share a name. Rename or remove one."
             )
         elif name not in matched:
-            hint = f", where '{spare[0]}' has no target" if spare else ""
+            hint = f", where '{spare[0]}' has no high-resolution image" if spare else ""
             problems.append(
-                f"'{gt[name].label}' has no input of its name in '{roots.lq}'{hint}. Add or "
-                "rename the input, or set 'data.lq_template'."
+                f"'{gt[name].label}' has no low-resolution image with a matching name in "
+                f"'{roots.lq}'{hint}. Add or rename the low-resolution image, or set "
+                "'data.lq_template'."
             )
     problems += [
-        f"'{label}' has no target of its name in '{roots.gt}'. Add the target, or remove the input."
+        f"'{label}' has no high-resolution image with a matching name in '{roots.gt}'. Add one, or "
+        "remove the low-resolution image."
         for label in ([] if meta_info else spare)
     ]
     pairs = [Pair(name, gt[name], lq[matched[name]]) for name in names if name in matched]

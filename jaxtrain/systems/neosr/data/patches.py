@@ -72,8 +72,9 @@ class Patches(DecodedExamples):
             if images := self._read(other):
                 return images
         raise UsageError(
-            f"'{self.pairs[index].name}' is broken, and so were {_MOST_STAND_INS} images drawn "
-            "in its place. See `jaxtrain check-data`."
+            f"'{self.pairs[index].name}' cannot be read, and neither can the {_MOST_STAND_INS} "
+            "images that were drawn to replace it. Run `jaxtrain check-data` to list the broken "
+            "images."
         )
 
     def _read(self, index: int) -> _Decoded | None:

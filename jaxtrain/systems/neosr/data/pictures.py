@@ -102,7 +102,10 @@ def check_format(picture: Picture, path: Path, scale: int = 1) -> None:
     if kind.name == "BMP" and not is_srgb:
         raise UsageError(f"'{path}' would lose the image's colour profile. Write a .png.")
     if max(picture.colours.shape[:2]) * scale > kind.longest:
-        raise UsageError(f"'{path}' can be {kind.longest:,} pixels long at most. Write a .png.")
+        raise UsageError(
+            f"The format of '{path}' allows sides of at most {kind.longest:,} pixels, and the "
+            "upscaled image is larger. Write a .png."
+        )
 
 
 def write_picture(picture: Picture, path: Path) -> None:
@@ -111,7 +114,10 @@ def write_picture(picture: Picture, path: Path) -> None:
     if picture.alpha is not None and kind.has_alpha:
         pixels = np.dstack([pixels, picture.alpha])
     if pixels.dtype == np.uint16 and kind.name not in ("PNG", "TIFF"):
-        log.warning(f"'{path}' gets 8 of the image's 16 bits. A .png or .tif would keep them.")
+        log.warning(
+            f"'{path}' is written with 8 bits per channel, although the image has 16 bits. A .png "
+            "or .tif file would keep all 16."
+        )
         pixels = np.rint(pixels / np.float32(257)).astype(np.uint8)
     if picture.dpi and max(picture.dpi) > kind.most_dpi:
         picture = replace(picture, dpi=None)

@@ -47,13 +47,14 @@ class ValSet(Options):
     def _check(self) -> Self:
         if not (self.gt or self.lq):
             raise ValueError(
-                f"'data.val_sets' gives no folder for '{self.name}'. Write NAME=GT, NAME=GT:LQ "
-                "or NAME=:LQ."
+                f"'data.val_sets' gives no folder for '{self.name}'. Write NAME=GT, NAME=GT:LQ or "
+                "NAME=:LQ, where GT and LQ are the folders of high-resolution and low-resolution "
+                "images."
             )
         if not self.name.strip(". ") or "/" in self.name:
             raise ValueError(
-                f"'data.val_sets' has a set called '{self.name}', which cannot name a folder of "
-                "results. Rename it."
+                f"'data.val_sets' has a set called '{self.name}', which is not a valid name for "
+                "the folder of its results. Rename the set."
             )
         return self
 
@@ -133,11 +134,13 @@ class PairSettings(DataSettings):
     def _check(self) -> Self:
         if self.lq_template.count("{}") != 1:
             raise ValueError(
-                f"'data.lq_template' is '{self.lq_template}'. It needs one {{}}, as in {{}}_small."
+                f"'data.lq_template' is '{self.lq_template}'. It needs exactly one {{}}, which "
+                f"stands for the name of the high-resolution image, as in {{}}_small."
             )
         names = [entry.name for entry in self.val_sets]
         if twice := [name for name in names if names.count(name) > 1]:
             raise ValueError(
-                f"'data.val_sets' has two sets called '{twice[0]}'. Name each, as in NAME=GT."
+                f"'data.val_sets' has two sets called '{twice[0]}'. Give each set its own name, as "
+                "in NAME=GT."
             )
         return self

@@ -167,7 +167,9 @@ def _reading(path: str) -> Iterator[Any]:
         with _databases[real].begin(buffers=True) as transaction:
             yield transaction
     except lmdb.Error as error:
-        raise UsageError(f"Cannot read the LMDB '{path}': {error}. Make it again.") from None
+        raise UsageError(
+            f"Cannot read the LMDB '{path}': {error}. Create or copy the database again."
+        ) from None
 
 
 def _open(path: Path) -> Any:

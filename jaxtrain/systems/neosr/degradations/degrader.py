@@ -30,9 +30,9 @@ class Degrader(nnx.Module):
     ) -> None:
         if patch_size > settings.crop_size // scale:
             raise UsageError(
-                f"'data.patch_size' ({patch_size}) needs {patch_size * scale} target pixels, but "
-                f"'degradations.crop_size' is {settings.crop_size}. Lower the one or raise the "
-                "other."
+                f"'data.patch_size' ({patch_size}) needs {patch_size * scale} high-resolution "
+                f"pixels a side, but 'degradations.crop_size' is {settings.crop_size}. Lower "
+                "'data.patch_size', or raise 'degradations.crop_size'."
             )
         self.settings, self.scale, self.patch_size = settings, scale, patch_size
         sides = {"lq": patch_size, "gt": patch_size * scale}

@@ -52,7 +52,7 @@ def ff_loss(output: Images, target: Images, settings: FfSettings) -> Scalar:
     if batch % group:
         raise UsageError(
             f"The ff loss has 'group_size' {group}, which does not divide the {batch} examples of "
-            "a pass. Choose one that does, or None for all of them."
+            "a forward pass. Choose a size that does, or None to treat all examples as one group."
         )
     error = rearrange(output - target, "(g n) h w c -> g n h w c", n=group)
     if settings.ave_spectrum:

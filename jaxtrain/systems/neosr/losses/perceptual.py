@@ -32,7 +32,8 @@ class Perceptual(nnx.Module):
         if self.settings.patchloss or self.settings.ipk:
             log.warning(
                 "The perceptual loss's 'patchloss' and 'ipk' have no gradient, as in neosr. They "
-                "raise the logged loss and train nothing, so turning them off only saves time."
+                "raise the logged loss but do not affect training, so you can turn them off to "
+                "save time."
             )
         return self._pretrained().load("network")
 

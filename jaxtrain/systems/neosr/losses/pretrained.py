@@ -71,7 +71,7 @@ class Pretrained:
         names = {tensor.name for tensor in mapping} | {"reg_token", "register_tokens"}
         tensors = {name: array for name, array in tensors.items() if name in names}
         if mismatch := Mismatch.between(mapping, tensors):
-            raise UsageError(f"'{self.source}' holds something else:\n{mismatch}")
+            raise UsageError(f"The tensors in '{self.source}' do not fit this network:\n{mismatch}")
         arrays = {t.path: t.from_torch(tensors[t.name]).astype(np.float32) for t in mapping}
         if not all(np.isfinite(array).all() for array in arrays.values()):
             raise UsageError(f"'{self.source}' holds weights that are not finite.")
@@ -90,6 +90,6 @@ def check_side(images: Array, least: int, user: str) -> None:
     _, height, width, _ = images.shape
     if min(height, width) < least:
         raise UsageError(
-            f"{user} needs targets of {least} pixels a side or more, and these have {height} × "
-            f"{width}. Train on larger patches."
+            f"{user} needs targets of {least} pixels a side or more, but the high-resolution "
+            f"patches have {height} × {width}. Raise 'data.patch_size'."
         )

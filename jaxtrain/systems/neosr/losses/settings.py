@@ -57,8 +57,9 @@ class PixelSettings(Term):
     def _check_range(self) -> Self:
         if self.clip_min >= self.clip_max:
             raise ValueError(
-                f"The pixel loss has 'clip_min' {self.clip_min} and 'clip_max' {self.clip_max}, "
-                "which leaves no gradient. Make 'clip_min' the lower."
+                f"The pixel loss has 'clip_min' {self.clip_min} and 'clip_max' {self.clip_max}, so "
+                "every error would be clipped and give no gradient. Make 'clip_min' lower than "
+                "'clip_max'."
             )
         return self
 
@@ -117,14 +118,14 @@ class FdlSettings(Term):
         layers, (_, depth) = self.dino_layers, dinov2.SIZES[self.dino_size]
         if not layers or list(layers) != sorted(set(layers)) or layers[-1] >= depth:
             raise ValueError(
-                f"The fdl loss has 'dino_layers' {layers}. Give blocks from 0 to {depth - 1}, "
-                "each once and in rising order."
+                f"The fdl loss has 'dino_layers' {layers}. Give block numbers from 0 to "
+                f"{depth - 1}, in ascending order and without repeats."
             )
         for key, count in {"dino_weights": len(layers), "vgg_weights": 5}.items():
             if len(getattr(self, key)) != count:
                 raise ValueError(
-                    f"The fdl loss has {len(getattr(self, key))} '{key}' for {count} feature "
-                    "maps. Give one for each."
+                    f"The fdl loss has {len(getattr(self, key))} '{key}' for {count} feature maps. "
+                    "Give one weight for each feature map."
                 )
         return self
 

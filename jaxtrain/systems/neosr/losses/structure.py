@@ -58,8 +58,9 @@ def _check_size(images: Images, settings: MssimSettings) -> None:
     for side, margin in zip(images.shape[1:3], _margins(settings), strict=True):
         if side < (least := -2 * margin * 2 ** (len(_LEVEL_POWERS) - 1) + 1):
             raise UsageError(
-                f"With this 'padding', the mssim loss needs targets of {least} pixels a side, and "
-                f"they have {side}. Raise 'data.patch_size', or leave 'padding' out."
+                f"With this 'loss.mssim.padding', the mssim loss needs targets of {least} pixels a "
+                f"side or more, but the high-resolution patches have {side}. Raise "
+                "'data.patch_size', or leave 'loss.mssim.padding' unset."
             )
 
 

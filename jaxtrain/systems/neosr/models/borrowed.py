@@ -72,7 +72,10 @@ def _family(
 
     def create(**options: Any) -> Any:
         if key := next((k for k, v in fixed.items() if options.pop(k, v) != v), None):
-            raise UsageError(f"spandrel's {architecture} has no '{key}'. Leave it at {fixed[key]}.")
+            raise UsageError(
+                f"spandrel's {architecture} has no '{key}' option. Leave it at its default of "
+                f"{fixed[key]}."
+            )
         require("spandrel", spandrel_models.PREFIX + architecture)
         options = {**arguments, **options}
         module = spandrel_models.list_architectures()[architecture](**options, **(always or {}))

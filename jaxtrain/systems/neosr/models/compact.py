@@ -41,7 +41,10 @@ class CompactOptions(GeneratorOptions):
     @pydantic.model_validator(mode="after")
     def _check(self) -> Self:
         if self.num_in_ch not in (1, self.num_out_ch):
-            raise ValueError("compact adds its input to its output. Set num_out_ch to num_in_ch.")
+            raise ValueError(
+                "compact adds its input to its output, so their channels must match. Set "
+                "num_out_ch to the value of num_in_ch."
+            )
         return self
 
 

@@ -61,18 +61,22 @@ class DATOptions(TrunkOptions):
     def _check(self) -> Self:
         short, long = sorted(self.split_size)
         if long % short:
-            raise ValueError(f"split_size is {self.split_size}. Make one a multiple of the other.")
+            raise ValueError(
+                f"split_size is {self.split_size}. Make one of its values a multiple of the other."
+            )
         if self.img_size % long:
             raise ValueError(
-                f"img_size is {self.img_size}. Make it a multiple of {long}, which is in "
-                "split_size. Any input still works."
+                f"img_size is {self.img_size}. Make it a multiple of {long}, which is the larger "
+                "value of split_size. It does not limit the size of the input."
             )
         if any(heads % 2 for heads in self.num_heads):
-            raise ValueError("Two shapes of window share the heads. Make num_heads even.")
+            raise ValueError(
+                "DAT divides its heads equally between two shapes of window. Make num_heads even."
+            )
         if self.hidden % 2 or not self.hidden:
             raise ValueError(
-                f"expansion_factor × embed_dim comes to {self.hidden} channels, of which one half "
-                "gates the other. Make it even."
+                f"expansion_factor × embed_dim comes to {self.hidden} channels, which the "
+                "feed-forward network must split into two halves. Make it even and above 0."
             )
         return self
 
@@ -265,8 +269,8 @@ class DAT(Trunk):
     def enter(self, x: Maps) -> Maps:
         if len(x) == 1 and not self.use_running_average:
             raise UsageError(
-                "DAT cannot train on one image at a time, since it has batch norms of whole "
-                "images' means. Make 'batch_size' at least twice 'accum_steps', or call the "
-                "model's eval() first."
+                "DAT cannot train on one image at a time, because it applies batch normalisation "
+                "to globally pooled features. Make 'batch_size' at least twice 'accum_steps'. For "
+                "inference, call the model's eval() first."
             )
         return self.before_RG(x)

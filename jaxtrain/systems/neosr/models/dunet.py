@@ -30,7 +30,7 @@ class DUNetOptions(Options):
 
     @pydantic.model_validator(mode="after")
     def _check(self) -> Self:
-        check_divides(self, 2, "dim", "since DySample cuts twice as many channels into 4 groups")
+        check_divides(self, 2, "dim", "because DySample splits 2 × dim channels into 4 groups")
         return self
 
 

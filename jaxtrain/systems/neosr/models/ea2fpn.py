@@ -64,7 +64,7 @@ class EA2FPNOptions(Options):
 
     @pydantic.model_validator(mode="after")
     def _check(self) -> Self:
-        check_divides(self, 4, "pyramid_channels", "for the groups of DySample")
+        check_divides(self, 4, "pyramid_channels", "because DySample splits them into 4 groups")
         return self
 
 

@@ -48,8 +48,8 @@ class ESRGANOptions(GeneratorOptions):
     def _check(self) -> Self:
         if self.upscale not in (1, 2, 4):
             raise ValueError(
-                f"esrgan cannot enlarge by {self.upscale}. Use a scale of 1, 2 or 4, or a network "
-                "that takes any, such as compact, span or realplksr."
+                f"esrgan cannot upscale by {self.upscale}. Use a scale of 1, 2 or 4, or a network "
+                "that works at any scale, such as compact, span or realplksr."
             )
         return self
 

@@ -49,11 +49,14 @@ class HATOptions(SwinOptions):
     def _check(self) -> Self:
         for key in ("compress_ratio", "squeeze_factor"):
             if getattr(self, key) > self.embed_dim:
-                raise ValueError(f"{key} leaves none of the {self.embed_dim} channels. Lower it.")
+                raise ValueError(
+                    f"{key} is larger than embed_dim ({self.embed_dim}), so a layer would have no "
+                    f"channels. Lower {key}."
+                )
         if (overlap := self.reach - self.window_size) % 2:
             raise ValueError(
-                f"overlap_ratio × window_size comes to {overlap} pixels, which the two sides of a "
-                "window cannot share. Make it even."
+                f"overlap_ratio × window_size comes to {overlap} pixels, which cannot be split "
+                "equally between the two sides of a window. Make it even."
             )
         return self
 

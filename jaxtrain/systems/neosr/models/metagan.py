@@ -48,10 +48,16 @@ class MetaGANOptions(Options):
     @pydantic.model_validator(mode="after")
     def _check(self) -> Self:
         if not len(self.dims) == len(self.blocks) == len(self.downs):
-            raise ValueError("dims, blocks and downs differ in length. Give each a value a stage.")
+            raise ValueError(
+                "dims, blocks and downs differ in length. Give each of them one value for each "
+                "stage."
+            )
         for dim, down in zip(self.dims, self.downs, strict=True):
             if dim % (needed := _GROUPS * down // 2):
-                raise ValueError(f"dims has {dim}. Make it a multiple of {needed}, for its norms.")
+                raise ValueError(
+                    f"dims has the value {dim}. Make it a multiple of {needed}, which the stage's "
+                    "group normalisation needs."
+                )
         return self
 
 

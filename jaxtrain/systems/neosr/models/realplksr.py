@@ -50,13 +50,19 @@ class RealPLKSROptions(GeneratorOptions):
 
     @pydantic.model_validator(mode="after")
     def _check(self) -> Self:
-        check_divides(self, self.norm_groups, "dim", "which is norm_groups")
+        check_divides(self, self.norm_groups, "dim", "which is the value of norm_groups")
         if self.in_ch != self.out_ch:
-            raise ValueError("realplksr adds its input to its output. Set out_ch to in_ch.")
+            raise ValueError(
+                "realplksr adds its input to its output, so their channels must match. Set out_ch "
+                "to the value of in_ch."
+            )
         if self.kernel_size % 2 == 0:
             raise ValueError(f"kernel_size is {self.kernel_size}. Make it odd.")
         if not self.split:
-            raise ValueError(f"split_ratio leaves none of the {self.dim} channels. Raise it.")
+            raise ValueError(
+                f"split_ratio leaves none of the {self.dim} channels for the large kernel. Raise "
+                "split_ratio."
+            )
         return self
 
     @property

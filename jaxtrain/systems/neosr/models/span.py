@@ -59,7 +59,10 @@ class SPANOptions(_SharedOptions):
     @pydantic.model_validator(mode="after")
     def _check(self) -> Self:
         if self.norm and len(self.rgb_mean) not in (1, self.num_in_ch):
-            raise ValueError(f"Give rgb_mean one value, or {self.num_in_ch}: one for each channel.")
+            raise ValueError(
+                f"rgb_mean has {len(self.rgb_mean)} values. Give it one value, or one for each of "
+                f"the {self.num_in_ch} input channels."
+            )
         return self
 
 
@@ -82,7 +85,12 @@ class SPANPlusOptions(_SharedOptions):
     @pydantic.model_validator(mode="after")
     def _check(self) -> Self:
         if self.upsampler == "dys":
-            check_divides(self, 4, "feature_channels", "for the groups of the upsampler 'dys'")
+            check_divides(
+                self,
+                4,
+                "feature_channels",
+                "because the upsampler 'dys' splits the channels into 4 groups",
+            )
         return self
 
 
@@ -208,7 +216,10 @@ class SPANPlus(Generator):
     def __init__(self, options: SPANPlusOptions, *, rngs: nnx.Rngs) -> None:
         # Not among the options' checks, which a run makes before it has given them its scale.
         if options.upsampler == "conv" and options.upscale != 1:
-            raise UsageError("The upsampler 'conv' cannot enlarge. Use 'ps' or 'dys', or scale 1.")
+            raise UsageError(
+                "The upsampler 'conv' cannot upscale. Use the upsampler 'ps' or 'dys', or a scale "
+                "of 1."
+            )
         super().__init__(options.num_in_ch, options.upscale)
         width = options.feature_channels
         self.feats = nnx.Sequential(

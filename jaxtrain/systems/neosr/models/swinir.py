@@ -50,8 +50,9 @@ class SwinIROptions(SwinOptions):
             )
         if self.img_size % self.window_size or self.img_size == self.window_size:
             raise ValueError(
-                f"img_size is {self.img_size}. Make it two or more whole windows of "
-                f"{self.window_size}, such as {4 * self.window_size}. Any input still works."
+                f"img_size is {self.img_size}. Make it a multiple of window_size "
+                f"({self.window_size}) that spans two or more windows, such as "
+                f"{4 * self.window_size}. It does not limit the size of the input."
             )
         return self
 

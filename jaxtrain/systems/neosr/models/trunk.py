@@ -68,21 +68,28 @@ class TrunkOptions(GeneratorOptions):
     @pydantic.model_validator(mode="after")
     def _check_trunk(self) -> Self:
         if len(self.num_heads) not in (1, len(self.depths)):
-            raise ValueError(f"Give num_heads one value, or {len(self.depths)}, as depths has.")
+            raise ValueError(
+                f"num_heads has {len(self.num_heads)} values. Give it one value, or "
+                f"{len(self.depths)} values to match the groups in depths."
+            )
         for heads in self.num_heads:
-            check_divides(self, heads, "embed_dim", "which is in num_heads")
+            check_divides(self, heads, "embed_dim", "which is a number of heads in num_heads")
         if self.upsampler == "pixelshuffle" and self.upscale != 3 and self.upscale.bit_count() > 1:
             raise ValueError(
-                f"The upsampler 'pixelshuffle' cannot enlarge by {self.upscale}. Use a scale of 3 "
-                "or a power of two, or the upsampler 'pixelshuffledirect', which HAT lacks."
+                f"The upsampler 'pixelshuffle' cannot upscale by {self.upscale}. Use a scale of 3 "
+                "or a power of two. SwinIR and DAT can also use the upsampler "
+                "'pixelshuffledirect', which works at any scale."
             )
         if self.upsampler == "nearest+conv" and self.upscale not in (2, 4):
             raise ValueError(
-                f"The upsampler 'nearest+conv' cannot enlarge by {self.upscale}. Use a scale of 2 "
+                f"The upsampler 'nearest+conv' cannot upscale by {self.upscale}. Use a scale of 2 "
                 "or 4, or the upsampler 'pixelshuffledirect'."
             )
         if self.resi_connection == "3conv" and self.embed_dim < 4:
-            raise ValueError(f"'3conv' leaves none of the {self.embed_dim} channels. Use '1conv'.")
+            raise ValueError(
+                "resi_connection '3conv' uses a quarter of the channels, and embed_dim is only "
+                f"{self.embed_dim}. Raise embed_dim to 4 or more, or use '1conv'."
+            )
         return self
 
     @property

@@ -25,25 +25,25 @@ _WITHOUT_MEANING = {
         for key in _KERNEL_SIZES
     },
     "compile": "the step is always compiled",
-    "auto_resume": "a run resumes from its folder",
-    "dist_params": "the launcher's variables are read",
-    "find_unused_parameters": "unused parameters need no search",
+    "auto_resume": "a run always resumes from its folder",
+    "dist_params": "the processes are set up from the launcher's environment variables",
+    "find_unused_parameters": "JAX does not need to search for unused parameters",
     **dict.fromkeys(("print_network", "path.print_network"), "the parameters are always counted"),
-    "train.match_lq": "neosr ignores it too, and reads 'match_lq_colors'",
-    "val.save_lq": "the figure shows the inputs",
-    "val.suffix": "outputs are named by their step",
-    "val.pbar": "a terminal gets a bar",
-    "path.ignore_resume_networks": "there is no 'resume_state'",
+    "train.match_lq": "neosr ignores it too; the key that works is 'match_lq_colors'",
+    "val.save_lq": "the comparison figure always shows the inputs",
+    "val.suffix": "saved images are always named by their step",
+    "val.pbar": "a progress bar is shown whenever the output is a terminal",
+    "path.ignore_resume_networks": "it applies only with 'resume_state'",
     "logger.save_tb_img": "figures always go to TensorBoard",
-    "logger.wandb.resume_id": "a run keeps its own",
+    "logger.wandb.resume_id": "a run stores its own wandb ID",
 }
 # Any data set may have these.
 _LOADING = {
     **dict.fromkeys(
         ("pin_memory", "persistent_workers", "prefetch_mode", "num_prefetch_queue"),
-        "see 'data.prefetch'",
+        "jaxtrain has its own loader, which 'data.prefetch' tunes",
     ),
-    "io_backend": "the root's name decides",
+    "io_backend": "folders and LMDBs are recognised automatically",
 }
 
 
@@ -85,7 +85,10 @@ class NeosrOptions(OptionFile):
 
     def to_settings(self) -> dict[str, Any]:
         if self.bfloat16 and not self.use_amp:
-            raise UsageError("'bfloat16' is a kind of 'use_amp'. Set both, or neither.")
+            raise UsageError(
+                "'bfloat16' is true, but it works only together with 'use_amp'. Set 'use_amp' to "
+                "true, or remove 'bfloat16'."
+            )
         own = self._training() if "train" in self.datasets else self._testing()
         sets, half = self._validation_sets(), "bfloat16" if self.bfloat16 else "float16"
         own["data"] = own.get("data", {}) | self._pixels() | {
@@ -152,14 +155,17 @@ class NeosrOptions(OptionFile):
         templates = {table.filename_tmpl for table in sets.values() if table.filename_tmpl}
         for key, values in (("color", channels), ("filename_tmpl", templates)):
             if len(values) > 1:
-                raise UsageError(f"The data sets differ in '{key}'. Give all the same.")
+                raise UsageError(
+                    f"The data sets differ in '{key}', but jaxtrain uses one value for all of "
+                    "them. Give them the same value."
+                )
         return {"channels": channels.pop(), "lq_template": templates.pop() if templates else "{}"}
 
     def _testing(self) -> Table:
         if not (self.path.pretrain_network_g and self.datasets):
             raise UsageError(
-                "Without 'datasets.train' this is a test, which needs 'path.pretrain_network_g' "
-                "and a table such as 'datasets.test_1'."
+                "A file without 'datasets.train' only tests a generator, so it needs "
+                "'path.pretrain_network_g' and a table such as 'datasets.test_1'."
             )
         return {
             "evaluate_only": True,
@@ -170,11 +176,20 @@ class NeosrOptions(OptionFile):
     def _training(self) -> Table:
         data, train = self._training_set(), self.train
         if train is None:
-            raise UsageError("There is 'datasets.train' but no table 'train'. Add one.")
+            raise UsageError(
+                "The file has a table 'datasets.train' but no table 'train'. Add the table "
+                "'train', with the optimizer and the losses."
+            )
         if (data.type == "otf") != (self.model_type == "otf"):
-            raise UsageError("Set both 'model_type' and 'datasets.train.type' to otf, or neither.")
+            raise UsageError(
+                "Only one of 'model_type' and 'datasets.train.type' is otf. Set both to otf for "
+                "on-the-fly degradations, or neither."
+            )
         if data.type == "paired" and not data.dataroot_lq:
-            raise UsageError("'datasets.train.dataroot_lq' lacks a value, which paired data need.")
+            raise UsageError(
+                "'datasets.train.dataroot_lq' lacks a value. Paired data need it, so set it to the "
+                "folder of low-resolution images."
+            )
         periodic = all(table.save_img for table in self._validation_sets().values())
         batch_size = data.batch_size * data.accumulate
         # A file that counts its GPUs has the same batch on any machine.
@@ -229,7 +244,8 @@ class NeosrOptions(OptionFile):
         )
         if len({self.network_d is None, train.optim_d is None, "gan" not in terms}) > 1:
             raise UsageError(
-                "Give all of 'network_d', 'train.optim_d' and 'train.gan_opt', or none."
+                "Training a GAN needs three tables, and the file has only some of them. Give all "
+                "of 'network_d', 'train.optim_d' and 'train.gan_opt', or none."
             )
         settings = {
             "loss": terms,
@@ -269,8 +285,9 @@ class NeosrOptions(OptionFile):
         path = self.path
         if path.resume_state and path.ignore_resume_networks:
             raise UsageError(
-                "'path.ignore_resume_networks' cannot be followed, since a run resumes whole. "
-                "Remove it, or replace 'resume_state' by 'pretrain_network_g' and '_d'."
+                "'path.ignore_resume_networks' is not supported, because jaxtrain always resumes "
+                "all networks of a run. Remove it, or replace 'resume_state' by "
+                "'pretrain_network_g' and 'pretrain_network_d'."
             )
         takes_d = self.network_d and not path.resume_state
         return {

@@ -60,7 +60,8 @@ def from_neosr(
     for key, value in _FIXED.get(slot, {}).items():
         if (found := keys.pop(key, value)) != value:
             raise UsageError(
-                f"'{where}.{key}' is {found!r}, and jaxtrain has only {value!r}. Remove the key."
+                f"'{where}.{key}' is {found!r}, but jaxtrain supports only {value!r}. Remove the "
+                "key."
             )
     for key in keys:
         if key not in known:

@@ -131,7 +131,7 @@ def _scheduler(given: Mapping[str, Any], rate: float, table: str) -> dict[str, A
     floor = values["eta_min"]
     if not isinstance(floor, int | float) or not 0 <= floor <= rate:
         raise UsageError(
-            f"'train.scheduler.eta_min' cannot be {floor!r}. Give a rate from 0 to "
+            f"'train.scheduler.eta_min' cannot be {floor!r}. Give a learning rate between 0 and "
             f"'{table}.lr', which is {rate}."
         )
     return {

@@ -8,21 +8,28 @@ from jaxtrain.systems.neosr.option_file import tables
 def notes(train: tables.Training, data: tables.TrainingSet, *, use_amp: bool) -> Iterator[str]:
     """A warning for each, since the values may have been tuned with the fault."""
     if data.accumulate > 1:
-        yield "keys that count batches, such as 'eco_init', are divided by 'accumulate'."
+        yield (
+            "keys that count batches, such as 'eco_init', are divided by 'accumulate', because "
+            "jaxtrain counts updates."
+        )
     if data.accumulate % 2 == 0:
         yield (
             f"an update takes 'accumulate' = {data.accumulate} batches, where neosr's takes "
-            f"{data.accumulate // 2}. So 'lr' meets twice the batch, for half as many updates."
+            f"{data.accumulate // 2}. So jaxtrain makes half as many updates from the same data, "
+            "each with twice the batch size, and 'lr' may need tuning."
         )
     if "gan_opt" in (train.model_extra or {}):
         yield (
-            "'train.gan_opt' moves the generator, where in neosr 31c7022 it has no gradient. So "
-            "its 'loss_weight' may need tuning."
+            "'train.gan_opt' trains the generator in jaxtrain, whereas in neosr 31c7022 it gives "
+            "the generator no gradient. So its 'loss_weight' may need tuning."
         )
     if train.sam and train.scheduler:
-        yield "'train.scheduler' goes on after 'sam_init', where in neosr F-SAM ignores it."
+        yield (
+            "'train.scheduler' keeps changing the learning rate after 'sam_init', whereas in neosr "
+            "F-SAM ignores it."
+        )
     if use_amp and str(train.optim_g.get("type")).lower() == "soap_sf":
         yield (
-            "soap_sf trains every kernel, where under neosr's 'use_amp' those larger than 1 × 1 "
-            "never move. So its 'lr' may need tuning."
+            "soap_sf trains every convolution kernel in jaxtrain, whereas in neosr with 'use_amp' "
+            "the kernels larger than 1 × 1 are never updated. So its 'lr' may need tuning."
         )
