@@ -42,33 +42,33 @@ def train(
     target: str | None = None,
     hlo: str | Path | None = None,
 ) -> dict[str, Any]:
-    """Train to the end, from the last checkpoint in `workdir` if it has one.
+    """Train a model, or resume the run in `workdir` if it has a checkpoint.
 
-    Under Slurm, Open MPI or torchrun this joins the other processes, so call it before anything
-    uses a device. In such a job a failure ends every process, and is not raised.
+    Under Slurm, Open MPI or torchrun this joins the other processes of the job, so call it before
+    anything uses a device. In such a job, a failure ends every process and raises no exception.
 
     Args:
-        config: From a recipe, `load_config` or `default_config`. Missing keys take defaults.
-        workdir: The run's folder. By default `OUT_DIR/NAME-HASH`.
-        model: A `torch.nn.Module` to train in place of the config's model, from the weights that
-            it has. It is left as it is.
-        data: `(images, labels)` for `train` and any other splits, in place of the config's source.
-            Images are an array, or a sequence of arrays, Pillow images or paths.
-        callbacks: Your own code, which runs after those that the config names.
-        overwrite: Delete the run in `workdir` and start anew.
-        allow_changes: Continue that run although settings that affect results differ.
+        config: The settings, from `load_config` or `default_config`. Missing keys take defaults.
+        workdir: The run folder. The default is `runs/NAME-HASH`.
+        model: A `torch.nn.Module` to train in place of the config's model. Training starts from
+            its current weights, and the module itself is not changed.
+        data: `(images, labels)` for `train` and other splits, to use in place of `data.source`.
+            The images are an array, or a sequence of arrays, Pillow images or paths.
+        callbacks: Your `Callback` classes or objects. They run after those that the config names.
+        overwrite: Delete the run in `workdir` and start from scratch.
+        allow_changes: Continue that run even though its data or settings have changed.
         dry_run: Only check the config and the data, and return the steps, parameters and memory.
-        target: Make the dry run for GPUs that this machine need not have, such as `h100:8`.
-        hlo: A file to which the dry run writes the text of the compiled step.
+        target: With `dry_run`, the GPUs to plan for, such as `h100:8`. This machine needs no GPU.
+        hlo: With `dry_run`, a file to which the compiled step is written as HLO text.
 
     Returns:
         The content of `summary.json`, with the `last` and `best` validation metrics.
-        Those of folds or bags are means, beside `std` and the `members`.
+        For folds or bags these are means, and `std` and `members` give the details.
 
     Raises:
-        UsageError: The config, the data or the folder is at fault.
+        UsageError: There is a mistake in the config, the data or the folder.
         DivergedError: The loss stopped being finite.
-        StoppedError: A signal asked for a stop, and the run is saved.
+        StoppedError: A signal or a callback stopped the run, which has been saved.
     """
     driver.skip_idle_plugin()
     job.join(launch.detect(os.environ))

@@ -76,7 +76,8 @@ def main(argv: Sequence[str] | None = None, *, owns_process: bool = False) -> No
         sys.exit(UsageError.exit_status)
 
 
-def parse(argv: Sequence[str]) -> argparse.Namespace:
+def build_parser() -> tuple[Parser, dict[str, Parser]]:
+    """The parser of the whole command line, and that of each command."""
     parser = Parser(prog="jaxtrain", description="Compiled, sharded training of vision models.")
     parser.add_argument("--version", action="version", version=f"jaxtrain {__version__}")
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
@@ -88,7 +89,11 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
         subparser = subparsers.add_parser(name, help=summary, description=summary, epilog=examples)
         subparser.set_defaults(run=module.run, command=name)
         module.add_arguments(subparser)
+    return parser, dict(subparsers.choices)
 
+
+def parse(argv: Sequence[str]) -> argparse.Namespace:
+    parser, _ = build_parser()
     overrides, rest = read_overrides(argv)
     arguments = parser.parse_args(rest)
     if overrides and not hasattr(arguments, "overrides"):

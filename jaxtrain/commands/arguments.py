@@ -24,7 +24,8 @@ def add_config(parser: argparse.ArgumentParser) -> None:
         "--config",
         required=True,
         metavar="FILE[:VARIANT]",
-        help="a recipe; change any of its settings with --config.KEY=VALUE",
+        help="The recipe, option file or stored config.json to use. Change any of its settings "
+        "with --config.KEY=VALUE.",
     )
     add_trust(parser)
     parser.set_defaults(overrides={})
@@ -34,12 +35,23 @@ def add_run(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "workdir",
         metavar="RUN",
-        help="a run's folder, a checkpoint, exported weights or hf://OWNER/NAME",
+        help="A run folder, one of its checkpoints, a file of exported weights, or a model on the "
+        "Hugging Face hub as hf://OWNER/NAME.",
     )
     moment = parser.add_mutually_exclusive_group()
-    moment.add_argument("--step", default="last", metavar="best|last|N", help="default: last")
     moment.add_argument(
-        "--epoch", dest="step", type=epoch, metavar="E", help="the step that ends a saved epoch"
+        "--step",
+        default="last",
+        metavar="best|last|N",
+        help="The checkpoint to use: the one with the best validation score, the last one, or "
+        "the one at step N. The default is the last.",
+    )
+    moment.add_argument(
+        "--epoch",
+        dest="step",
+        type=epoch,
+        metavar="E",
+        help="Use the checkpoint that was saved at the end of epoch E.",
     )
     add_trust(parser)
 
@@ -48,7 +60,8 @@ def add_trust(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--trust_code",
         action="store_true",
-        help="let a run that you did not make on this machine import the modules that it names",
+        help="Allow a stored run to import the Python modules that its config names. Runs that "
+        "you made on this machine do not need this flag.",
     )
 
 

@@ -1,4 +1,4 @@
-"""Read every image of a data set, and list its class counts, its problems and its speed.
+"""Read every image of a data set, and report its classes, problems and loading speed.
 
 examples:
   jaxtrain check-data photos
@@ -26,7 +26,8 @@ def run(arguments: argparse.Namespace) -> None:
 
     if not isinstance(task, ChecksData):
         raise UsageError(
-            f"The task '{task.settings.task}' checks no data: it is no jaxtrain.ChecksData."
+            f"The task '{task.settings.task}' cannot check data, because it does not inherit "
+            "from jaxtrain.ChecksData."
         )
     findings = task.check_data()
     print_table(findings.table)

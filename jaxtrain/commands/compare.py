@@ -14,16 +14,19 @@ from jaxtrain.errors import UsageError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("runs", nargs="+", metavar="RUN", help="the folder of a run")
+    parser.add_argument("runs", nargs="+", metavar="RUN", help="The run folders to compare.")
     parser.add_argument(
-        "--metrics", metavar="A,B", help="default: the loss, and the usual scores of the task"
+        "--metrics",
+        metavar="A,B",
+        help="The metrics to show. The default is the loss and the task's main scores.",
     )
     parser.add_argument(
         "--output",
         type=user_path,
         default=Path("comparison.png"),
         metavar="FILE",
-        help="the picture, beside which the table goes as CSV; default: comparison.png",
+        help="The picture to write. The table is saved beside it as CSV. The default is "
+        "comparison.png.",
     )
     add_overwrite(parser)
 
@@ -36,7 +39,7 @@ def run(arguments: argparse.Namespace) -> None:
 
     picture = arguments.output if arguments.output.suffix else arguments.output / "comparison.png"
     if picture.suffix.lower() != ".png":
-        raise UsageError(f"'{picture}' would be a PNG picture. End --output with .png.")
+        raise UsageError(f"'{picture}' is written as a PNG picture. End --output with .png.")
     comparison = Comparison(arguments.runs, (arguments.metrics or "").replace(",", " ").split())
     table, rows = picture.with_suffix(".csv"), comparison.table()
     print_table([{key: _shown(value) for key, value in row.items()} for row in rows])

@@ -13,12 +13,18 @@ if TYPE_CHECKING:
 
 
 def add_source(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("source", nargs="?", metavar="PATH", help="default: the recipe's source")
-    parser.add_argument("--data", metavar="PATH", help="the same as PATH")
+    parser.add_argument(
+        "source",
+        nargs="?",
+        metavar="PATH",
+        help="The data set. The default is the recipe's data.source.",
+    )
+    parser.add_argument("--data", metavar="PATH", help="Another way to give PATH.")
     parser.add_argument(
         "--config",
         metavar="FILE[:VARIANT]",
-        help="a recipe; with or without one, change settings with --config.KEY=VALUE",
+        help="A recipe that says how to read the data. With or without one, you can change "
+        "settings with --config.KEY=VALUE.",
     )
     add_trust(parser)
     parser.set_defaults(overrides={})

@@ -1,4 +1,4 @@
-"""Score a run on a split. The last line of the output is the metrics as JSON.
+"""Score a trained model on a split of the data, and print the metrics as JSON.
 
 examples:
   jaxtrain evaluate runs/pets
@@ -41,7 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--output",
         type=user_path,
         metavar="FOLDER",
-        help="for tables and pictures; default: RUN/evaluations/SPLIT-STEP",
+        help="The folder for tables and figures. The default is RUN/evaluations/SPLIT-STEP.",
     )
     add_overwrite(parser)
 

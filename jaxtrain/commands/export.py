@@ -1,4 +1,4 @@
-"""Write a run's checkpoint for PyTorch, its weights, or an ONNX model.
+"""Export a run as a PyTorch checkpoint, as weights alone, or as an ONNX model.
 
 examples:
   jaxtrain export runs/moved --output=ckpt.pt
@@ -22,23 +22,40 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--output",
         required=True,
         metavar="FILE",
-        help=".pt or .pth for the original's checkpoint, .pth.tar for timm's, "
-        ".safetensors for the weights, or .onnx",
+        help="The file to write. Its ending chooses the format: .pt or .pth for a PyTorch "
+        "checkpoint, .pth.tar for a timm checkpoint, .safetensors for the weights, or .onnx.",
     )
-    parser.add_argument("--weights_only", action="store_true", help="write a bare state dict")
-    parser.add_argument("--ema", action="store_true", help="write only the moving average")
+    parser.add_argument(
+        "--weights_only",
+        action="store_true",
+        help="Write a plain state dict, without the optimizer state.",
+    )
+    parser.add_argument("--ema", action="store_true", help="Write only the EMA weights.")
     parser.add_argument(
         "--dtype",
         choices=("float32", "bfloat16", "float16"),
         default="float32",
-        help="of the weights (default: float32)",
+        help="The type in which the weights are stored. The default is float32.",
     )
-    parser.add_argument("--legacy", action="store_true", help="the format of PyTorch before 1.6")
-    parser.add_argument("--overwrite", action="store_true", help="replace FILE if it exists")
+    parser.add_argument(
+        "--legacy",
+        action="store_true",
+        help="Write the file format that PyTorch used before version 1.6.",
+    )
+    parser.add_argument("--overwrite", action="store_true", help="Replace FILE if it exists.")
     onnx = parser.add_argument_group("ONNX")
-    onnx.add_argument("--opset", type=int, metavar="N", help="from 13 to 21 (default: 17)")
-    onnx.add_argument("--batch_size", type=positive, metavar="N", help="fix the batch size")
-    onnx.add_argument("--size", type=size, metavar="HxW", help="fix an upscaler's input size")
+    onnx.add_argument(
+        "--opset", type=int, metavar="N", help="The operator set, from 13 to 21. The default is 17."
+    )
+    onnx.add_argument(
+        "--batch_size",
+        type=positive,
+        metavar="N",
+        help="Fix the batch size, which is otherwise dynamic.",
+    )
+    onnx.add_argument(
+        "--size", type=size, metavar="HxW", help="Fix the height and width of an upscaler's input."
+    )
     parser.set_defaults(overrides={})
 
 

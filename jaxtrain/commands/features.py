@@ -1,4 +1,4 @@
-"""Write the features of chosen layers to HDF5, and find the images that excite each position.
+"""Save the activations of chosen layers to an HDF5 file.
 
 examples:
   jaxtrain features runs/pets --output=val.h5 --pool=avg
@@ -26,12 +26,41 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_weights(parser)
     add_split(parser)
     add = parser.add_argument
-    add("--images", type=user_path, metavar="PATH", help="unlabelled images, instead of a split")
-    add("--output", type=user_path, required=True, metavar="FILE", help="an .h5 or .hdf5 file")
-    add("--layers", metavar="A,B", help="names, or patterns with *; default: the last block")
-    add("--pool", choices=("avg", "max"), help="over the positions; default: keep them all")
-    add("--top_images", type=positive, metavar="K", help="each position's K strongest images")
-    add("--channel", type=int, metavar="N", help="rank those by one channel, not by the norm")
+    add(
+        "--images",
+        type=user_path,
+        metavar="PATH",
+        help="Use these unlabelled images in place of a split.",
+    )
+    add(
+        "--output",
+        type=user_path,
+        required=True,
+        metavar="FILE",
+        help="The .h5 or .hdf5 file to write.",
+    )
+    add(
+        "--layers",
+        metavar="A,B",
+        help="The layers to save, as names or as patterns with *. The default is the last block.",
+    )
+    add(
+        "--pool",
+        choices=("avg", "max"),
+        help="Pool each feature map over its positions. By default every position is kept.",
+    )
+    add(
+        "--top_images",
+        type=positive,
+        metavar="K",
+        help="Also find and draw the K images that activate each position most.",
+    )
+    add(
+        "--channel",
+        type=int,
+        metavar="N",
+        help="Rank the top images by channel N, and not by the norm of all channels.",
+    )
     add_overwrite(parser)
 
 
@@ -44,11 +73,11 @@ def run(arguments: argparse.Namespace) -> None:
 
     output = arguments.output
     if output.suffix.lower() not in (".h5", ".hdf5"):
-        raise UsageError(f"'{output}' would be an HDF5 file. End it in .h5 or .hdf5.")
+        raise UsageError(f"'{output}' is written as HDF5. End --output with .h5 or .hdf5.")
     if arguments.images and (arguments.data or arguments.split):
         raise UsageError("--images takes the place of --data and --split. Give one or the other.")
     if arguments.channel is not None and not arguments.top_images:
-        raise UsageError("--channel ranks the images of --top_images. Give that too.")
+        raise UsageError("--channel ranks the images of --top_images. Add --top_images.")
     if arguments.images:
         stored, split = open_stored(arguments), ""
     else:
@@ -56,7 +85,8 @@ def run(arguments: argparse.Namespace) -> None:
     task = stored.task
     if not isinstance(task, HasFeatures):
         raise UsageError(
-            f"The task '{task.settings.task}' offers no features: it is no jaxtrain.HasFeatures."
+            f"The task '{task.settings.task}' offers no features, because it does not inherit "
+            "from jaxtrain.HasFeatures."
         )
 
     examples: Any

@@ -1,4 +1,4 @@
-"""Make a run folder from a PyTorch checkpoint, to resume, evaluate or predict with.
+"""Turn a PyTorch checkpoint into a run folder that you can resume, evaluate or export.
 
 examples:
   jaxtrain import ckpt-0019.pt --workdir=runs/moved --config=job.yaml
@@ -13,18 +13,31 @@ from jaxtrain.commands.arguments import add_config
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("source", metavar="FILE", help=".pt, .pth, .safetensors or hf://OWNER/NAME")
-    add_config(parser)
-    parser.add_argument("--workdir", metavar="RUN", help="default: the one that training would use")
     parser.add_argument(
-        "--weights_only", action="store_true", help="start the optimizer and the step afresh"
+        "source",
+        metavar="FILE",
+        help="A PyTorch or safetensors file, or a model on the hub as hf://OWNER/NAME.",
+    )
+    add_config(parser)
+    parser.add_argument(
+        "--workdir",
+        metavar="RUN",
+        help="The run folder to create. The default is the one that training would use.",
+    )
+    parser.add_argument(
+        "--weights_only",
+        action="store_true",
+        help="Import only the weights, and start at step 0 with a new optimizer.",
     )
     parser.add_argument(
         "--new_discriminator",
         action="store_true",
-        help="in super-resolution, start the discriminator afresh and continue the generator",
+        help="In super-resolution, reinitialise the discriminator, and keep the generator, its "
+        "optimizer and the step.",
     )
-    parser.add_argument("--overwrite", action="store_true", help="delete the run in that folder")
+    parser.add_argument(
+        "--overwrite", action="store_true", help="Delete the run that is already in the folder."
+    )
 
 
 def run(arguments: argparse.Namespace) -> None:

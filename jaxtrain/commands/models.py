@@ -4,7 +4,7 @@ examples:
   jaxtrain models
   jaxtrain models 'topomoe_tiny_*' resnet18
   jaxtrain models vit --json
-  jaxtrain models timm/convnext_tiny    # a PyTorch module is measured only under its whole name
+  jaxtrain models timm/convnext_tiny    # a PyTorch model must be named in full
 """
 
 import argparse
@@ -19,8 +19,13 @@ _LINE = "{name:<36}{img_size:>6}{num_classes:>9}{parameters:>14}{flops:>11}"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("names", nargs="*", metavar="NAME", help="a name, a part or a pattern")
-    parser.add_argument("--json", action="store_true", help="print a JSON line for each model")
+    parser.add_argument(
+        "names",
+        nargs="*",
+        metavar="NAME",
+        help="A model's name, a part of a name, or a pattern with *. The default is every model.",
+    )
+    parser.add_argument("--json", action="store_true", help="Print a line of JSON for each model.")
 
 
 def run(arguments: argparse.Namespace) -> None:

@@ -1,4 +1,4 @@
-"""Write a data set into a few large files, which load fast and which `data.source` takes.
+"""Pack a data set into a few large files that load faster than separate images.
 
 examples:
   jaxtrain pack photos --output=photos_packed
@@ -18,12 +18,22 @@ from jaxtrain.errors import UsageError
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_source(parser)
     add = parser.add_argument
-    text = "a new folder, or that of an interrupted pack"
+    text = "A new folder for the pack, or the folder of an interrupted pack to continue."
     add("--output", type=user_path, required=True, metavar="FOLDER", help=text)
-    text = "shrink larger images to this short side, as JPEGs; default: keep each file's bytes"
+    text = "Downscale larger images to this short side, as JPEGs. By default files are copied."
     add("--short_side", type=positive, metavar="N", help=text)
-    add("--quality", type=positive, default=90, metavar="Q", help="of those JPEGs; default: 90")
-    add("--overwrite", action="store_true", help="replace or mend the pack in that folder")
+    add(
+        "--quality",
+        type=positive,
+        default=90,
+        metavar="Q",
+        help="The JPEG quality of downscaled images. The default is 90.",
+    )
+    add(
+        "--overwrite",
+        action="store_true",
+        help="Replace or repair the pack that is already in the folder.",
+    )
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -37,14 +47,14 @@ def run(arguments: argparse.Namespace) -> None:
     from jaxtrain.training.capabilities import Packs
 
     if not isinstance(task, Packs):
-        raise UsageError(f"The task '{task.settings.task}' reads no packs. Choose another.")
+        raise UsageError(f"The task '{task.settings.task}' cannot train on a pack.")
     data, output = task.settings.data, arguments.output.resolve()
     if output.is_relative_to(Path(data.source).resolve()) and Path(data.source).exists():
         raise UsageError(f"'{output}' lies in the source. Give --output a folder beside it.")
     parts = task.parts_to_pack()
     are_paired = any(part.classes is None for part in parts.values())
     if are_paired and arguments.short_side:
-        raise UsageError("Pairs are packed as they are. Leave out --short_side.")
+        raise UsageError("Super-resolution pairs cannot be downscaled. Leave out --short_side.")
     decode = Decoder(exif=False, max_pixels=data.max_pixels, bit_depth=data.bit_depth)
     # Leaving out one side of a pair would orphan the other.
     options = arguments.short_side, arguments.quality, data.skip_broken and not are_paired

@@ -1,4 +1,4 @@
-"""Apply a run to an image or a folder of them, or draw samples from a generator.
+"""Classify or upscale images with a trained model, or draw samples from a GAN.
 
 examples:
   jaxtrain predict runs/pets new_photos --output=predictions.csv
@@ -28,18 +28,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "input",
         type=user_path,
         metavar="INPUT",
-        help="an image, or a folder of them; for a generator, a count or a file of sources",
+        help="An image, or a folder of images. For a GAN, give the number of samples to draw, "
+        "or a file with an array called source.",
     )
     parser.add_argument(
         "--output",
         type=user_path,
         required=True,
         metavar="PATH",
-        help="for a classifier, a .csv, .tsv or .jsonl file; for super-resolution, a folder or an "
-        "image; for a generator, .npz, .mat or .png",
+        help="Where to write the result. A classifier writes a .csv, .tsv or .jsonl file, an "
+        "upscaler writes an image or a folder, and a GAN writes a .npz, .mat or .png file.",
     )
     parser.add_argument(
-        "--top_k", type=positive, default=5, metavar="K", help="classes for each image; default: 5"
+        "--top_k",
+        type=positive,
+        default=5,
+        metavar="K",
+        help="How many of the likeliest classes to list for each image. The default is 5.",
     )
     add_overwrite(parser)
 
@@ -57,7 +62,8 @@ def run(arguments: argparse.Namespace) -> None:
     task, source, output = stored.task, arguments.input, arguments.output
     if not isinstance(task, Predicts):
         raise UsageError(
-            f"The task '{task.settings.task}' makes no predictions: it is no jaxtrain.Predicts."
+            f"The task '{task.settings.task}' makes no predictions, because it does not inherit "
+            "from jaxtrain.Predicts."
         )
     protect_data(output, stored, *([] if task.reads_images else [source]))
     files = find_images(source) if task.reads_images else {source.name: str(source)}

@@ -31,19 +31,26 @@ def user_path(text: str) -> Path:
 
 def add_weights(parser: argparse.ArgumentParser) -> None:
     add_run(parser)
-    parser.add_argument("--ema", action="store_true", help="use the moving average of the weights")
+    parser.add_argument("--ema", action="store_true", help="Use the EMA weights.")
     parser.set_defaults(overrides={})
 
 
 def add_split(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--data", metavar="PATH", help="any data source; default: the run's own")
     parser.add_argument(
-        "--split", metavar="NAME", help="default: the validation split, or else the test split"
+        "--data",
+        metavar="PATH",
+        help="The data to use, in any supported layout. The default is the run's own data.",
+    )
+    parser.add_argument(
+        "--split",
+        metavar="NAME",
+        help="The split to use. The default is the validation split, or the test split if the "
+        "run has no validation split.",
     )
 
 
 def add_overwrite(parser: argparse.ArgumentParser) -> None:
-    text = "let --output replace files that this command did not write"
+    text = "Allow --output to replace files that this command did not write."
     parser.add_argument("--overwrite", action="store_true", help=text)
 
 
@@ -105,7 +112,9 @@ def open_with_split(
     if isinstance(run.checkpoint, WeightFile) and not (
         run.has_other_data or "data.val_sets" in overrides
     ):
-        raise UsageError(f"'{arguments.workdir}' has no data of its own. Give them with --data.")
+        raise UsageError(
+            f"'{arguments.workdir}' has no data of its own. Name the data with --data."
+        )
     if arguments.split:
         return run, arguments.split
     # Holding images out of data that the run never saw would only waste them.

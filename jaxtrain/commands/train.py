@@ -1,4 +1,4 @@
-"""Train a recipe, or resume it if its folder has a checkpoint.
+"""Train a model, or resume its run if the run folder has a checkpoint.
 
 examples:
   python -m jaxtrain.main --config=configs/topomoe.py
@@ -22,39 +22,60 @@ from jaxtrain.commands.arguments import add_config
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_config(parser)
-    parser.add_argument("--workdir", metavar="RUN", help="default: runs/RECIPE-HASH")
+    parser.add_argument(
+        "--workdir",
+        metavar="RUN",
+        help="The run folder. The default is runs/NAME-HASH, from the recipe's name and a hash "
+        "of the settings.",
+    )
     parser.add_argument(
         "--dry_run",
         action="store_true",
-        help="check the config and the data, and print the steps, parameters and memory",
+        help="Check the config and the data, and print the number of steps, the parameters and "
+        "the memory needed. Nothing is trained.",
     )
     parser.add_argument(
         "--target",
         metavar="GPU[:N]",
-        help="make the dry run for N GPUs that this machine need not have: a100, h100 or h200",
+        help="With --dry_run, plan the run for N GPUs of the kind a100, h100 or h200. This machine "
+        "needs no GPU for that.",
     )
     parser.add_argument(
-        "--hlo", metavar="FILE", help="in a dry run, write the compiled step's text to this file"
+        "--hlo",
+        metavar="FILE",
+        help="With --dry_run, write the compiled training step to this file as HLO text.",
     )
-    used = parser.add_argument_group("in a used folder").add_mutually_exclusive_group()
-    used.add_argument("--overwrite", action="store_true", help="delete its run and start anew")
+    used = parser.add_argument_group(
+        "when the folder already holds a run"
+    ).add_mutually_exclusive_group()
+    used.add_argument(
+        "--overwrite", action="store_true", help="Delete that run and start from scratch."
+    )
     used.add_argument(
         "--allow_changes",
         action="store_true",
-        help="continue its run although settings that affect results differ",
+        help="Continue that run even though its data or settings have changed.",
     )
     job = parser.add_argument_group(
-        "several processes", "Slurm, Open MPI and torchrun need none of these."
+        "several processes", "You need none of these under Slurm, Open MPI or torchrun."
     )
-    job.add_argument("--coordinator", metavar="HOST:PORT", help="where process 0 listens")
-    job.add_argument("--num_processes", type=int, metavar="N")
-    job.add_argument("--process_id", type=int, metavar="I", help="from 0")
-    job.add_argument("--local_device_ids", type=numbers, metavar="I,J", help="this process's GPUs")
+    job.add_argument(
+        "--coordinator", metavar="HOST:PORT", help="The address at which process 0 listens."
+    )
+    job.add_argument(
+        "--num_processes", type=int, metavar="N", help="The number of processes in the job."
+    )
+    job.add_argument(
+        "--process_id", type=int, metavar="I", help="The index of this process, counted from 0."
+    )
+    job.add_argument(
+        "--local_device_ids", type=numbers, metavar="I,J", help="The GPUs that this process uses."
+    )
     job.add_argument(
         "--startup_timeout",
         type=int,
         metavar="SECONDS",
-        help=f"how long to wait for the others (default: {Launch.startup_timeout})",
+        help=f"How long to wait for the other processes. The default is {Launch.startup_timeout}.",
     )
 
 

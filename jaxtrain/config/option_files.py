@@ -56,9 +56,8 @@ def _check_kind(path: Path, values: Mapping[str, Any], system: type[OptionFile])
     most = max(_MOST_MISTYPED, len(values) // 3 if is_open else 0)
     if len(unknown) > most or 2 * len(unknown) > len(values) + 2:
         raise UsageError(
-            f"'{path}' is not an option file that jaxtrain knows: it has the unknown keys "
-            f"{abridge(unknown)}. Give an option file of a supported PyTorch project, or a file of "
-            "jaxtrain's own settings that includes the key 'task'."
+            f"'{path}' is not an option file that jaxtrain knows. It has the unknown keys "
+            f"{abridge(unknown, 3)}. A file in jaxtrain's own keys needs 'task'."
         )
 
 

@@ -22,9 +22,9 @@ def test_a_method_that_merely_has_the_name_is_not_called(capsys):
     assert tiny.command("evaluate", "run") == 0
     assert "loss" in json.loads(capsys.readouterr().out.splitlines()[-1])
     assert tiny.command("predict", "run", ".", "--output=out.csv") == 2
-    assert "it is no jaxtrain.Predicts" in capsys.readouterr().err
+    assert "does not inherit from jaxtrain.Predicts" in capsys.readouterr().err
     assert tiny.command("features", "run", "--output=out.h5") == 2
-    assert "it is no jaxtrain.HasFeatures" in capsys.readouterr().err
+    assert "does not inherit from jaxtrain.HasFeatures" in capsys.readouterr().err
 
 
 def test_a_task_on_arrays_checks_its_data(capsys):

@@ -25,7 +25,7 @@ def test_the_table_has_what_differs_and_the_best_scores(capsys):
 
     Path("mine.csv").write_text("notes")
     for words, message in (
-        (["--output=mine.png"], "not an unchanged result"),
+        (["--output=mine.png"], "or has been changed since"),
         (["--metrics=acuracy"], "Did you mean 'accuracy'"),
         (["runs"], "holds no run"),
     ):

@@ -24,7 +24,7 @@ def test_parameters_and_flops(capsys):
     [
         ("math:pi", "cannot be called with rngs="),
         ("pathlib:Path.cwd", "`rngs`"),
-        ("builtins:dict", "gave a dict"),
+        ("builtins:dict", "returned a dict"),
     ],
 )
 def test_what_is_no_model_is_refused(capsys, name, cause):

@@ -50,7 +50,7 @@ def test_a_broken_image_leaves_the_old_output_or_is_skipped(run, capsys):
     [
         (["nowhere", "--output=a.csv"], "does not exist"),
         (["empty", "--output=a.csv"], "holds no images"),
-        (["a.png", "--output=a.png"], "End it in .csv"),
+        (["a.png", "--output=a.png"], "End its name in .csv"),
         (["a.png", "--output=a.png/a.csv"], "Cannot write"),
         (["a.png", "--output=a.csv", "--top_k=0"], "above 0"),
     ],

@@ -143,7 +143,7 @@ def test_a_folder_of_folds(capsys):
     assert tiny.command("export", "run", "--output=run.pt") == 2
     assert "such as 'run/fold-1'" in capsys.readouterr().err
 
-    with pytest.raises(jaxtrain.UsageError, match="folds: 3 there, 2 here"):
+    with pytest.raises(jaxtrain.UsageError, match="folds: was 3, now 2"):
         jaxtrain.train(config | {"folds": 2}, "run")
     toys.write_data(count=25)
     with pytest.raises(jaxtrain.UsageError, match="other folds"):

@@ -164,7 +164,7 @@ def test_a_run_needs_neither_torch_nor_the_code():
         "evaluate run --config.model.img_size=9",
     )
     assert "continues with the conversion of" in done.stderr
-    assert "graphs only for the options" in done.stderr, done.stderr
+    assert "converted only for the options" in done.stderr, done.stderr
     np.testing.assert_allclose(tiny.losses("run"), tiny.losses("whole"), rtol=1e-4)
     assert json.loads(done.stdout.splitlines()[-1])["count"] == 355
     assert Path("a.csv").exists() and Path("a.pt").exists()
@@ -342,7 +342,7 @@ def test_parity_passes(name, capsys):
     [
         ({"model__name": "timm/convnext_tny"}, "Did you mean 'convnext_tiny'"),
         ({"model__name": "timm/resnet18.a1_in1k"}, "set 'init_from' to hf://timm/resnet18"),
-        ({"model__pretrained": True}, "Name the weights in 'init_from'"),
+        ({"model__pretrained": True}, "name them in 'init_from'"),
         ({"model__name": "spandrel/Swinir"}, "Did you mean 'SwinIR'"),
         ({"model__colour": 3}, "Cannot build 'timm/convnext_atto'.*colour"),
     ],

@@ -164,9 +164,9 @@ class TestForeignState:
         ("change", "message"),
         [
             ({"train_mode": False}, "saved in evaluation mode"),
-            ({"weight_sum": None}, "'weight_sum' that is no number"),
+            ({"weight_sum": None}, "'weight_sum' that is not a number"),
             ({"lr_max": float("nan")}, "not finite: lr_max"),
-            ({"step": -1}, "no count of updates"),
+            ({"step": -1}, "not a count of updates"),
         ],
     )
     def test_a_bad_group_is_refused(self, run, saved, change, message):

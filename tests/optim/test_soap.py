@@ -182,7 +182,7 @@ def test_a_state_that_does_not_fit_is_refused(trained):
         (Run(run.tensors, name="adamw_sf", precondition_frequency=10), saved, "another optimizer"),
         (run, adam, "another optimizer"),
         (run, saved | {"param_groups": [group | {"foreach": False}]}, "did not save its number"),
-        (run, saved | {"param_groups": [group | {"step": "4"}]}, "no count of updates"),
+        (run, saved | {"param_groups": [group | {"step": "4"}]}, "not a count of updates"),
         (run, broken, "not finite: basis/b/0/1"),
     ]:
         with pytest.raises(UsageError, match=message):
