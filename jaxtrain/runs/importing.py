@@ -54,7 +54,7 @@ def import_run(
     _check_single(settings)
     afresh = task.checkpoint_layout.parts[1:] if new_discriminator else ()
     if new_discriminator and not afresh:
-        raise UsageError("--new_discriminator is for a run that has one. Leave it out.")
+        raise UsageError("--new_discriminator needs a run with a discriminator. Leave it out.")
     folder = RunFolder(workdir) if workdir else RunFolder.default(settings)
     folder.check_place()
     with (
@@ -190,7 +190,7 @@ def _convert(
         if ahead:
             program.task.checkpoint_layout.adopt(weights | ahead, source)
     elif snapshot.optimizers:
-        log.info("The optimizer and the step start afresh.")
+        log.info("The run starts at step 0 with a new optimizer.")
 
     state = program.init(weights)
     named = name_arrays(state)
@@ -209,7 +209,7 @@ def _average(
     if not snapshot.ema:
         return {}
     if not program.settings.ema_decay:
-        log.warning("The moving average is left out. To keep it, set 'ema_decay'.")
+        log.warning("The file's EMA weights are left out. To keep them, set 'ema_decay'.")
         return {}
     mapping, ema, _ = pair_parts(program.model, snapshot.ema, afresh)
     # Some keep an average of the parameters alone.
@@ -225,8 +225,8 @@ def _average(
         if not np.array_equal(tensors[t.name], live[t.name])
     ]:
         log.warning(
-            f"The moving average has buffers of its own, such as {lost[0]}. Here it uses the "
-            "model's. To take it whole, as the weights, set 'init_weights' to ema."
+            f"The EMA model has buffers of its own, such as {lost[0]}, which this run replaces "
+            "with the model's. To import the EMA model as the weights, set 'init_weights' to ema."
         )
     return {f"{'statistics/ema' if p in kept else 'ema'}/{p}": a for p, a in average.items()}
 
@@ -248,7 +248,7 @@ def _optimizers(
 ) -> Tensors:
     """Their state and the step, named as in a checkpoint."""
     if not snapshot.optimizers:
-        log.info("It has no optimizer state, so the run starts at step 0.")
+        log.info("The file has no optimizer state, so the run starts at step 0.")
         return {}
     groups = program.groups[:1] if afresh else program.groups
     optimizers: list[object] = [group.optimizer for group in groups]
@@ -278,9 +278,9 @@ def _optimizers(
 def _updates_in(epochs: int, length: RunLength | None) -> int:
     """For SGD, which keeps no count of them."""
     if epochs and length is None:
-        log.warning(
-            "The file counts epochs but not updates, so without the training data the run starts "
-            "at step 0. To go on where it stopped, import it again with the data."
+        raise UsageError(
+            "The file counts epochs but not updates, so the step can only be worked out from the "
+            "training data. Import it with the data, or pass --weights_only to start at step 0."
         )
     return epochs * length.steps_per_epoch if length else 0
 

@@ -188,9 +188,11 @@ def test_the_step_of_sgd_follows_from_its_epochs_and_the_data(capsys):
     first_epoch(VIT | {"lr": 0.1})
     assert bring() == 0
     assert RunFolder("run").steps() == [UPDATES]
-    assert bring("--overwrite", "--config.data.source=absent") == 0
+    assert bring("--overwrite", "--config.data.source=absent") == 2
+    assert "Import it with the data" in capsys.readouterr().err
+    assert RunFolder("run").steps() == [UPDATES]
+    assert bring("--overwrite", "--config.data.source=absent", "--weights_only") == 0
     assert RunFolder("run").steps() == [0]
-    assert "import it again with the data" in capsys.readouterr().err
 
 
 def test_the_loss_scale_moves_both_ways():
