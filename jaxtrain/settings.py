@@ -249,7 +249,7 @@ class Settings(Options):
     value of `keep_checkpoints`."""
     best_metric: str = "loss"
     """The name of the validation metric that is used to choose the best checkpoint, and for early
-    stopping."""
+    stopping. Of two validations with the same value, the one with the lower loss is better."""
     best_mode: Literal["auto", "min", "max"] = "auto"
     """Whether the best checkpoint is the one with the lowest `best_metric` (`min`) or the highest
     (`max`). `auto` minimises a metric whose name contains `loss` or `error`, as well as `dists` in

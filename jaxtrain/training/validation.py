@@ -63,6 +63,10 @@ class Validator:
         # An import's own score gives way to the one that is measured here.
         if new is None or old is None or record.best["step"] == row["step"]:
             improves = new is not None
+        elif new == old:  # as when a small split is all right after a few updates
+            loss = "ema_loss" if name.startswith("ema_") else "loss"
+            losses = row.get(loss), record.best.get(loss)
+            improves = None not in losses and row[loss] < record.best[loss]
         else:
             improves = new < old if self.settings.minimises else new > old
         # The source of an import may have done better, with weights that are not here.

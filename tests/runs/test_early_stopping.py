@@ -26,6 +26,12 @@ def test_a_run_ends_once_it_stops_improving_and_goes_on_with_more_patience():
     assert len(tiny.losses("run")) == 12
 
 
+def test_of_equal_scores_the_lower_loss_is_the_best():
+    summary = jaxtrain.train(tiny.config(steps=12, eval_every=2, best_metric="count"), "run")
+    lowest = min(tiny.rows("run", "val"), key=lambda row: row["loss"])
+    assert summary["best"]["step"] == lowest["step"] > 2
+
+
 @pytest.mark.parametrize("event", ["on_batch_end", "on_epoch_end"])
 def test_a_callback_stops_the_run_and_it_is_saved(event):
     def stop(*_):
