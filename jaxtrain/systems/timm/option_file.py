@@ -52,6 +52,7 @@ class TimmArgs(Optimization, _OtherKeys):
     pretrained_path: str | None = None
     initial_checkpoint: str | None = None
     resume: str | None = None
+    no_resume_opt: bool = False
 
     img_size: Size | None = None
     in_chans: Size | None = None
@@ -90,6 +91,7 @@ class TimmArgs(Optimization, _OtherKeys):
     amp_dtype: Literal["float16", "bfloat16"] = "float16"
     model_ema: bool = False
     model_ema_decay: Fraction = 0.9998
+    model_ema_warmup: bool = False
 
     seed: Count = 42
     eval_metric: Literal["top1", "top5", "loss"] = "top1"
@@ -156,7 +158,7 @@ class TimmArgs(Optimization, _OtherKeys):
         }
         if self.model_ema:  # timm's first update copies the weights
             settings |= {"ema_decay": self.model_ema_decay, "ema_start": 1}
-            settings["ema_warmup"] = bool(self.model_ema_warmup)
+            settings["ema_warmup"] = self.model_ema_warmup
         return settings | _given(out_dir=self.output, project=self.wandb_project)
 
     def notes(self) -> Iterator[str]:
@@ -171,6 +173,10 @@ class TimmArgs(Optimization, _OtherKeys):
                 "batch norm in jaxtrain uses the statistics of the global batch, as timm does only "
                 "with sync_bn."
             )
+        if self.model_ema and self.model_ema_warmup:
+            yield "model_ema_warmup turns on 'ema_warmup', which has another formula than timm's."
+        if self.resume and self.no_resume_opt:
+            yield "with no_resume_opt, the run starts at epoch 0, and not at the checkpoint's epoch."
         unmet = {k: v for k, same in UNMET.items() if (v := getattr(self, k)) and v != same}
         if self.clip_grad and self.clip_mode != "norm":
             unmet |= {"clip_grad": self.clip_grad, "clip_mode": self.clip_mode}

@@ -7,8 +7,8 @@ ANOTHER_OBJECTIVE = "bce_loss", "jsd_loss", "aug_splits", "kd_model_name", "nafl
 
 _LACKING = """
     vflip color_jitter_prob grayscale_prob gaussian_blur_prob resplit cutmix_minmax mixup_off_epoch
-    head_init_scale head_init_bias layer_decay_no_opt_scale lr_noise split_bn model_ema_warmup
-    model_dtype start_epoch no_resume_opt tta input_img_mode recovery_interval save_images
+    head_init_scale head_init_bias layer_decay_no_opt_scale lr_noise split_bn
+    model_dtype start_epoch tta input_img_mode recovery_interval save_images
     wandb_tags wandb_resume_id
 """
 UNMET: dict[str, Any] = dict.fromkeys(_LACKING.split()) | {

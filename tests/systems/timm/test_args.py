@@ -169,6 +169,13 @@ def test_what_will_not_happen_is_named(capsys):
     assert s.optimizer.clip_grad is None
 
 
+def test_a_key_that_works_differently_is_not_called_ignored(capsys):
+    s = read(model_ema=True, model_ema_warmup=True, resume="last.pth.tar", no_resume_opt=True)
+    assert s.ema_warmup and not s.init_resumes
+    notes = capsys.readouterr().err
+    assert "another formula" in notes and "starts at epoch 0" in notes and "ignores" not in notes
+
+
 @pytest.mark.parametrize(
     ("values", "overrides", "message", "remedy"),
     [
