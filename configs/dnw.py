@@ -3,7 +3,7 @@
     python -m jaxtrain.main --config=configs/dnw.py[:VARIANT]
 
 With no variant, a graph of 64 nodes learns scikit-learn's digits to about 97 %. That needs no
-download, and takes under three minutes on two CPU cores. docs/dnw.md has the results.
+download, and takes under three minutes on two CPU cores. docs/systems/dnw.md has the results.
 
 fashion_mnist      The same graph, for one epoch on the IDX files of Debian's dataset-fashion-mnist.
 small              The original's static graph of 800 nodes, on CIFAR-10 in data/cifar10.

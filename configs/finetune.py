@@ -2,9 +2,9 @@
 
     python -m jaxtrain.main --config=configs/finetune.py --config.data.source=FOLDER
 
-FOLDER has a sub-folder of images for each class, or any other layout of docs/data.md. The model is
-timm's ResNet-18, which also trains on a CPU. `--config.init_from=hf://timm/NAME` takes any other,
-with its own preprocessing. docs/finetuning.md has the measured results.
+FOLDER has a sub-folder of images for each class, or any other layout that jaxtrain reads. The model
+is timm's ResNet-18, which also trains on a CPU. `--config.init_from=hf://timm/NAME` takes any other
+model, with its own preprocessing. docs/guides/finetune.md has the steps and the measured results.
 """
 
 from ml_collections import ConfigDict

@@ -4,7 +4,7 @@
 
 With no variant, it learns scikit-learn's digits, enlarged to 28 pixels, to about 98 %. That needs
 no download, and takes under a minute on two CPU cores. Folds are cut from all 1,797 digits.
-docs/experiments.md has the results.
+docs/systems/experiments.md has the results.
 
 mnist          The original's run, on the IDX files of MNIST in data/mnist, with its MATLAB files.
 fashion_mnist  The same on those of Debian's dataset-fashion-mnist.

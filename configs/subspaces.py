@@ -5,7 +5,7 @@
 With no variant, a small network learns five overlapping attributes of scikit-learn's digits (even,
 large, prime, loop, straight) to a minterm accuracy of about 98 %. That needs no download, and takes
 under three minutes on two CPU cores. Any table of 0/1 labels can take their place, as
-`data.source`. docs/subspaces.md has the results.
+`data.source`. docs/systems/subspaces.md has the results.
 
 mnist                 The same network on the IDX files in data/mnist.
 fashion_mnist         Likewise on those of Debian's dataset-fashion-mnist.

@@ -4,7 +4,7 @@
 
 With no variant, a small `compact` network learns to double scikit-learn's two sample photographs,
 and beats bicubic on their held-out parts. That needs no download, and takes under three minutes
-on two CPU cores. docs/superres.md has the results.
+on two CPU cores. docs/systems/neosr.md has the results.
 
 backgrounds   A wider network, for longer, on the photographs of Debian's mate-backgrounds.
 span          The original's SPAN ×4 against MetaGAN, on pairs in data/superres. It fetches DINOv2.

@@ -3,7 +3,7 @@
     python -m jaxtrain.main --config=configs/topomoe.py[:VARIANT]
 
 With no variant, a narrow two-stage model learns scikit-learn's digits. That needs no download,
-and takes under three minutes on two CPU cores. docs/recipes.md has the measured results.
+and takes under three minutes on two CPU cores. docs/systems/topomoe.md has the results.
 
 fashion_mnist   Two epochs on Fashion-MNIST's IDX files, where the original scores 84.2 %.
                 `data.source` is the folder of Debian's dataset-fashion-mnist by default.

@@ -4,7 +4,7 @@
     jaxtrain predict RUN 100 --output=samples.png
 
 With no variant, it imitates scikit-learn's digits, enlarged to 28 pixels. That needs no download,
-and takes under three minutes on two CPU cores. docs/experiments.md has the results.
+and takes under three minutes on two CPU cores. docs/systems/experiments.md has the results.
 
 mnist          The original's hyperparameters, on the IDX files of MNIST in data/mnist.
 fashion_mnist  The same on those of Debian's dataset-fashion-mnist.

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-# The relative errors that float32 may show. docs/parity.md explains them.
+# The relative errors that float32 may show. docs/reference/parity.md explains them.
 OUTPUT_BOUND = 1e-5
 GRADIENT_BOUND = 1e-4
 

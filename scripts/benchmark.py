@@ -1,12 +1,13 @@
 """Time the same work in jaxtrain and in PyTorch. It needs Linux, and the `parity` extra.
 
-    python scripts/benchmark.py [CASE ...] [--json] [--profile]
+    python scripts/benchmark.py [CASE ...] [--runs=N] [--json] [--profile]
 
-docs/performance.md describes the method.
+docs/reference/performance.md describes the method.
 """
 
 import argparse
 import json
+import statistics
 from typing import Any
 
 from jaxtrain.backends.cuda import driver
@@ -41,24 +42,33 @@ def describe(result: dict[str, Any]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     add = parser.add_argument
-    add("cases", nargs="*", metavar="CASE", help=f"any of: {', '.join(CASES)}")
-    add("--json", action="store_true", help="print a JSON line for each case")
-    add("--profile", action="store_true", help="list jaxtrain's costliest operations")
-    add("--rounds", type=int, default=7, help="timed turns of each side; default: 7")
-    add("--no_compile", action="store_true", help="leave out torch.compile, which takes minutes")
+    add("cases", nargs="*", metavar="CASE", help=f"Any of {', '.join(CASES)}.")
+    add("--json", action="store_true", help="Print a line of JSON for each run of a case.")
+    add("--profile", action="store_true", help="List jaxtrain's costliest operations.")
+    add("--rounds", type=int, default=7, help="Timed turns of each side. The default is 7.")
+    add("--runs", type=int, default=1, help="Repeat each case this often, in new processes.")
+    add("--no_compile", action="store_true", help="Leave out torch.compile, which takes minutes.")
     arguments = parser.parse_args()
     if unknown := [case for case in arguments.cases if case not in CASES]:
         parser.error(f"unknown case '{unknown[0]}'. Choose from: {', '.join(CASES)}.")
-    if arguments.rounds < 1:
-        parser.error("--rounds must be at least 1.")
+    if min(arguments.rounds, arguments.runs) < 1:
+        parser.error("--rounds and --runs must be at least 1.")
     driver.skip_idle_plugin()
     options = {"profile": arguments.profile, "torch_compile": not arguments.no_compile}
     for case in arguments.cases or [case for case in CASES if case not in ONLY_BY_NAME]:
-        try:
-            result = compare(case, arguments.rounds, **options)
-        except UsageError as error:
-            parser.exit(error.exit_status, f"error: {error}\n")
-        print(json.dumps(result) if arguments.json else describe(result), flush=True)
+        speedups = []
+        for _ in range(arguments.runs):
+            try:
+                result = compare(case, arguments.rounds, **options)
+            except UsageError as error:
+                parser.exit(error.exit_status, f"error: {error}\n")
+            print(json.dumps(result) if arguments.json else describe(result), flush=True)
+            speedups.append(result["speedup"])
+        if len(speedups) > 1 and not arguments.json:
+            spread = f"{min(speedups):.2f} to {max(speedups):.2f}"
+            print(
+                f"{case}: the median of the runs is {statistics.median(speedups):.2f} × ({spread})"
+            )
 
 
 if __name__ == "__main__":

@@ -66,11 +66,14 @@ def theirs(config: Any, folder: Path) -> float:
     )
 
     @torch.no_grad()
-    def accuracy(model: Any, split: str) -> float:
-        hits = [model.eval()(x).argmax(1) == y for x, y in loaders[split]]
-        return 100 * torch.cat(hits).float().mean().item()
+    def score(model: Any, split: str) -> tuple[float, float]:
+        """The accuracy, and minus the loss, which breaks ties as it does in jaxtrain."""
+        batches = [(model.eval()(x), y) for x, y in loaders[split]]
+        logits, labels = (torch.cat(parts) for parts in zip(*batches, strict=True))
+        loss = torch.nn.functional.cross_entropy(logits, labels)
+        return 100 * (logits.argmax(1) == labels).float().mean().item(), -loss.item()
 
-    best, step = (0.0, model), 0
+    best, step = ((0.0, 0.0), model), 0
     for _ in range(config.epochs):
         for x, y in loaders["train"]:
             optimizer.zero_grad()
@@ -79,9 +82,9 @@ def theirs(config: Any, folder: Path) -> float:
             torch.nn.utils.clip_grad_norm_(model.parameters(), s.clip_grad)
             optimizer.step()
             schedule.step_update(step := step + 1)
-        if (score := accuracy(model, "val")) > best[0]:
-            best = score, copy.deepcopy(model)
-    return accuracy(best[1], "test")
+        if (scores := score(model, "val")) > best[0]:
+            best = scores, copy.deepcopy(model)
+    return score(best[1], "test")[0]
 
 
 def main(folder: Path) -> None:

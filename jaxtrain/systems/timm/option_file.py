@@ -176,7 +176,7 @@ class TimmArgs(Optimization, _OtherKeys):
         if self.model_ema and self.model_ema_warmup:
             yield "model_ema_warmup turns on 'ema_warmup', which has another formula than timm's."
         if self.resume and self.no_resume_opt:
-            yield "with no_resume_opt, the run starts at epoch 0, and not at the checkpoint's epoch."
+            yield "with no_resume_opt, the run starts at epoch 0, not at the checkpoint's epoch."
         unmet = {k: v for k, same in UNMET.items() if (v := getattr(self, k)) and v != same}
         if self.clip_grad and self.clip_mode != "norm":
             unmet |= {"clip_grad": self.clip_grad, "clip_mode": self.clip_mode}

@@ -312,7 +312,7 @@ def test_a_folder_of_other_images_is_left_alone():
         Path(name).parent.mkdir(exist_ok=True)
         Image.fromarray(noise(4, 4, 3)).save(name)
     target = Path("gt/b.png").read_bytes()
-    refused = pytest.raises(UsageError, match="not an unchanged result")
+    refused = pytest.raises(UsageError, match="or has been changed since")
     with ownership.guarding("predict", overwrite=False), refused:
         upscale("lq", "gt")
     assert [path.read_bytes() for path in Path("gt").iterdir()] == [target]
