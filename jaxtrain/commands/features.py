@@ -17,6 +17,7 @@ from jaxtrain.commands.run_arguments import (
     open_stored,
     open_with_split,
     positive,
+    protect_data,
     user_path,
 )
 from jaxtrain.errors import UsageError
@@ -82,6 +83,7 @@ def run(arguments: argparse.Namespace) -> None:
         stored, split = open_stored(arguments), ""
     else:
         stored, split = open_with_split(arguments)
+    protect_data(output, stored)
     task = stored.task
     if not isinstance(task, HasFeatures):
         raise UsageError(

@@ -69,9 +69,13 @@ def test_no_output_replaces_the_training_data(run, capsys, command):
     assert "holds data" in capsys.readouterr().err
 
 
-def test_no_output_replaces_a_file_among_the_data(run, capsys):
-    samples.write("data/labels.csv", "mine")
-    words = "predict", run, ".", "--config.data.source=data", "--output=data/labels.csv"
+@pytest.mark.parametrize(
+    ("command", "images", "file"),
+    [("predict", ".", "data/labels.csv"), ("features", "--images=.", "data/scans.h5")],
+)
+def test_no_output_replaces_a_file_among_the_data(run, capsys, command, images, file):
+    samples.write(file, "mine")
+    words = command, run, images, "--config.data.source=data", f"--output={file}", "--overwrite"
     assert tiny.command(*words) == 2
     assert "holds data" in capsys.readouterr().err
-    assert Path("data/labels.csv").read_text() == "mine"
+    assert Path(file).read_text() == "mine"
