@@ -179,18 +179,13 @@ class TopoMoEJob(_ModelOptions):
 
     def _is_stream(self) -> bool:
         """The length of a stream's epoch, and so of the schedule, is what the job says."""
-        return self.dataset.startswith(("hfids/", "tfds/"))
+        return self.dataset.startswith(("hfids/", "tfds/", "wds/"))
 
     def _source(self) -> str:
         """From the name of a data set in timm."""
         kind, _, rest = self.dataset.partition("/")
         if kind in ("hfds", "hfids", "tfds"):
             return f"{'tfds' if kind == 'tfds' else 'hfds'}/{rest}"
-        if kind == "wds":
-            raise UsageError(
-                f"'dataset' is '{self.dataset}', and WebDataset shards cannot be read. Use "
-                "folder/NAME with 'data_dir', hfds/OWNER/NAME or tfds/NAME."
-            )
         return self.data_dir or rest or self.dataset
 
 

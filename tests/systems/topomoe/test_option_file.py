@@ -74,6 +74,11 @@ def test_keys_without_meaning_are_named(capsys):
     assert "compile (" in note and "in_memory (" in note and "cuda" not in note
 
 
+def test_a_job_on_shards_reads_its_data_dir():
+    data = settings("dataset: wds/imagenet\ndata_dir: shards\ntrain_num_samples: 900").data
+    assert (data.source, data.train_samples) == ("shards", 900)
+
+
 def test_a_streams_counts_set_its_length(capsys):
     counts = "train_num_samples: 900\nval_num_samples: 50\n"
     data = settings(counts + "dataset: hfids/owner/name").data
@@ -121,7 +126,6 @@ def test_figures_are_chosen_by_a_file_of_their_own():
         (JOB + "hflip: often", "'hflip' cannot be 'often'"),
         (JOB + "ratio: [1,", "line 18"),
         (JOB + "seed: !!python/object/apply:os.getpid []", "line 18"),
-        ("dataset: wds/shards", "WebDataset"),
         ("{solver: 1, trainer: 2, tester: 3}", "not an option file that jaxtrain knows"),
         ("- lr", "holds no options"),
         ("# nothing", "holds no options"),
