@@ -121,8 +121,8 @@ class Dataset:
                 "Add more images, or set 'data.val_split' to None."
             )
         return whole.take(held).noting(
-            f"'{whole.origin}' has no validation split, so {held.sum():,} of its {len(whole):,} "
-            f"images are held out{'' if whole.groups is None else ', in whole groups'}."
+            f"'{whole.origin}' has no validation split, so jaxtrain holds out {held.sum():,} of "
+            f"its {len(whole):,} images{'' if whole.groups is None else ', in whole groups'}."
         )
 
     def _own_split(self, name: str) -> LabelledImages:

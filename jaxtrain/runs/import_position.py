@@ -40,9 +40,9 @@ def place_step(program: Program, snapshot: Snapshot, counted: int, length: RunLe
         )
         log.warning(
             f"The learning rate at step {step} was {theirs:.4g} in the original run, but is "
-            f"{here:.4g} with this config, in a run of {length.steps:,} updates. An epoch has "
-            f"{length.steps_per_epoch:,} updates{there}. Check 'optimizer.lr', 'epochs' and "
-            "'batch_size', which is the total over all devices."
+            f"{here:.4g} with this config, in a run of {length.steps:,} updates. The number of "
+            f"updates in an epoch is {length.steps_per_epoch:,}{there}. Check 'optimizer.lr', "
+            "'epochs' and 'batch_size', which is the total over all devices."
         )
     return step
 

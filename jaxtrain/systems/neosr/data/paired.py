@@ -233,8 +233,8 @@ class PairedData:
             names = {pair.name for pair in held}
             return replace(listing, pairs=[p for p in listing.pairs if p.name not in names])
         note = (
-            f"'{settings.source}' has no validation split, so {count:,} of its {total:,} images "
-            "are held out."
+            f"'{settings.source}' has no validation split, so jaxtrain holds out {count:,} of its "
+            f"{total:,} images."
         )
         return Listing(held, [*listing.notes, note], listing.problems)
 
