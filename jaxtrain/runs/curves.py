@@ -37,17 +37,23 @@ def draw_curves(rows: Sequence[LogEntry], title: str) -> Figure:
 
     first = ("loss", "accuracy", "lr")
     names = sorted(panels, key=lambda name: first.index(name) if name in first else len(first))
+    # A split or a layer has one colour in all panels, whichever row came first.
+    labels = sorted({label for lines in panels.values() for label in lines}, key=_order)
     height = math.ceil(len(names) / 3)
     figure = Figure(figsize=(13, 3 * height + 0.5), layout="constrained")
     figure.suptitle(f"Training curves: {title}", parse_math=False)
     for index, name in enumerate(names):
         axes = figure.add_subplot(height, 3, index + 1)
-        # Training first, so that a split has one colour whichever row came first.
-        for label, points in sorted(panels[name].items(), key=lambda line: line[0] != "train"):
-            marker = "." if len(points) < 60 else ""
-            axes.plot(*zip(*points, strict=True), label=label, marker=marker, linewidth=1.2)
+        for label in sorted(panels[name], key=_order):
+            steps, values = zip(*panels[name][label], strict=True)
+            marker, color = "." if len(steps) < 60 else "", f"C{labels.index(label)}"
+            axes.plot(steps, values, label=label, color=color, marker=marker, linewidth=1.2)
         axes.set(title=_TITLES.get(name, name.replace("_", " ")), xlabel="update")
         axes.grid(alpha=0.3)
         if len(panels[name]) > 1:
             axes.legend(fontsize="small" if len(panels[name]) < 7 else "xx-small")
     return figure
+
+
+def _order(label: str) -> tuple[bool, bool, str]:
+    return label != "train", label != "val", label
