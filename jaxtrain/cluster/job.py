@@ -154,6 +154,7 @@ def _bypass_proxy(host: str) -> None:
     """gRPC would try to reach process 0 through the web proxy that many clusters set."""
     exempt = os.environ.get("no_grpc_proxy", os.environ.get("no_proxy"))  # noqa: SIM112
     os.environ["no_grpc_proxy"] = f"{host},{exempt}" if exempt else host  # noqa: SIM112
+    jax.config.update("jax_check_proxy_envs", False)  # JAX would warn of that very variable
 
 
 def _check_port(host: str, port: int) -> None:

@@ -160,7 +160,7 @@ def _nothing_to_save() -> StoppedError:
 def _request(number: int, frame: FrameType | None) -> None:
     if number == signal.SIGINT:
         signal.signal(signal.SIGINT, signal.default_int_handler)
-        os.write(2, b"\nSaving before the stop. Press Ctrl-C again to stop without.\n")
+        os.write(2, b"\nSaving a checkpoint. Press Ctrl-C again to stop without saving.\n")
     if _state.multiprocess:
         signal.raise_signal(signal.SIGTERM)
         return

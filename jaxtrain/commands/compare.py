@@ -42,13 +42,9 @@ def run(arguments: argparse.Namespace) -> None:
         raise UsageError(f"'{picture}' is written as a PNG picture. End --output with .png.")
     comparison = Comparison(arguments.runs, (arguments.metrics or "").replace(",", " ").split())
     table, rows = picture.with_suffix(".csv"), comparison.table()
-    print_table([{key: _shown(value) for key, value in row.items()} for row in rows])
+    print_table(rows, ".4g")
     with ownership.guarding("compare", overwrite=arguments.overwrite):
         ownership.check(table)
         write_figure(picture, comparison.figure())
         write_table(table, rows)
     log.info(f"The curves are in '{picture}', and the table is in '{table}'.")
-
-
-def _shown(value: object) -> object:
-    return f"{value:.4g}" if isinstance(value, float) else value

@@ -93,9 +93,11 @@ def _evaluate_run(
     arguments: argparse.Namespace, path: Path, output: Path | None, before: "HostArrays | None"
 ) -> tuple[dict[str, Any], "HostArrays"]:
     from jaxtrain.console import log
+    from jaxtrain.ensembles.aggregation import numbers
     from jaxtrain.ensembles.inference import predict_again
     from jaxtrain.results.files import writing
     from jaxtrain.results.tables import as_json, print_table
+    from jaxtrain.runs.reporting import describe_scores
     from jaxtrain.training.capabilities import Report, Reports
 
     is_whole = path == Path(arguments.workdir)
@@ -125,6 +127,8 @@ def _evaluate_run(
     main_table = next(iter(report.tables.values()), ())
     if 0 < len(main_table) <= _LONGEST_SHOWN and is_whole:
         print_table(main_table)
+    if is_whole:
+        log.info(describe_scores(numbers(report.metrics)))
     try:
         _save(report, folder)
     except UsageError as error:

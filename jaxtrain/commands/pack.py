@@ -44,6 +44,7 @@ def run(arguments: argparse.Namespace) -> None:
     from jaxtrain.console import log
     from jaxtrain.data.decoding import Decoder
     from jaxtrain.data.packing import Packer
+    from jaxtrain.data.sources.splits import WHOLE
     from jaxtrain.training.capabilities import Packs
 
     if not isinstance(task, Packs):
@@ -63,5 +64,6 @@ def run(arguments: argparse.Namespace) -> None:
         images, size = (sum(getattr(s, key) for s in part.shards) for key in ("images", "bytes"))
         left = len(parts[name].images) - images
         without = f", without {left:,} broken" * (left > 0)
-        log.info(f"'{name}' has {images:,} images in {size / 2**20:,.1f} MiB{without}.")
+        subject = "The pack" if name == WHOLE else f"'{name}'"
+        log.info(f"{subject} has {images:,} images in {size / 2**20:,.1f} MiB{without}.")
     log.info(f"The pack is finished. To use it, pass --config.data.source={arguments.output}.")

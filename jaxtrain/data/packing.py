@@ -91,9 +91,9 @@ class Packer:
         with self._claimed(planned, overwrite) as is_trusted:
             entries, broken = {}, list[str]()
             for name, part in parts.items():
-                shards = []
+                shards, subject = [], "the images" if name == WHOLE else f"'{name}'"
                 for number, (stem, indices) in enumerate(plans[name], start=1):
-                    label = f"Packing {name}, file {number} of {len(plans[name])}"
+                    label = f"Packing {subject}, file {number} of {len(plans[name])}"
                     kept = self._finished(stem, is_trusted)
                     shards.append(kept or self._write_shard(stem, part, indices, label, broken))
                 if filled := tuple(filter(None, shards)):

@@ -55,14 +55,14 @@ def printable(text: str, encoding: str | None = None) -> str:
     return text.encode(encoding, "backslashreplace").decode(encoding)
 
 
-def print_table(rows: Sequence[Row]) -> None:
+def print_table(rows: Sequence[Row], float_format: str = ",.2f") -> None:
     table = Table(box=None, pad_edge=False)
     for name, value in rows[0].items():
         table.add_column(
             Text(printable(name)), justify="left" if isinstance(value, str) else "right"
         )
     for row in rows:
-        table.add_row(*(Text(_shown(value)) for value in row.values()))
+        table.add_row(*(Text(_shown(value, float_format)) for value in row.values()))
     console = Console()
     if not console.is_terminal:  # a file or a pipe has no width to wrap at
         console.width = 10_000
@@ -86,9 +86,9 @@ def _finite(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def _shown(value: Any) -> str:
+def _shown(value: Any, float_format: str) -> str:
     if _finite(value) is None:
         return "-"
     if isinstance(value, str):
         return printable(value)
-    return f"{value:,.2f}" if isinstance(value, float) else f"{value:,}"
+    return format(value, float_format if isinstance(value, float) else ",")

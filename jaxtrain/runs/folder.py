@@ -204,7 +204,7 @@ def find_checkpoint(path: str | Path, step: str | int = "last") -> Checkpoint:
         )
     if not steps:
         cause = "has no checkpoint" if folder.path.exists() else "does not exist"
-        raise UsageError(f"'{path}' {cause}. Give the folder of a run that has saved one.")
+        raise UsageError(f"'{path}' {cause}. Give a run folder that has a checkpoint.")
     last = folder.checkpoint(steps[-1])
     if step == "last":
         return last

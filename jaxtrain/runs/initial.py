@@ -138,7 +138,7 @@ def pair_parts(
         [tensor for tensor in model.tensors if _part(tensor.name) not in omitted],
         {name: array for name, array in tensors.items() if _part(name) not in omitted},
         [
-            f"The source has no '{p}' network, so it starts from scratch."
+            f"The network '{p}' starts from scratch, because the source has no weights for it."
             if p in ours
             else f"Left out the source's '{p}' network, which this run lacks."
             for p in sorted(lone)

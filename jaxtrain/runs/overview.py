@@ -40,19 +40,19 @@ def announce(plan: Plan, folder: RunFolder, target: Target | None = None) -> Non
     lines = {
         "run": f"{folder.path}" + (f": {settings.desc.strip()}" if settings.desc else ""),
         "code": f"jaxtrain {__version__}{_commit()}, JAX {jax.__version__}",
-        "hosts": f"{len(target.hosts())}, described and not real"
+        "hosts": f"{len(target.hosts())}, simulated for this plan"
         if target
         else f"{len(hosts)} ({abridge(hosts)}); processes: {jax.process_count()}",
         "devices": f"{partitioner.size} × {partitioner.device.device_kind}; mesh: {mesh}",
         "precision": f"{settings.precision}; matmul_precision {settings.matmul_precision}",
         "kernels": _describe_kernels(plan),
         "model": f"{count_parameters(plan):,} parameters; {_size(_state_per_device(plan))} of "
-        f"state a device; {plan.flops / 1e9:,.5g} GFLOP an update",
+        f"training state per device; {plan.flops / 1e9:,.5g} GFLOP per step",
         "data": f"{sizes['train']:,} examples to train on, {sizes.get('val', 0):,} to validate on"
         + (f", {sizes['test']:,} to test on" if "test" in sizes else ""),
         "loading": describe(plan.loading),
         "length": f"{length.steps:,} step{'s' * (length.steps > 1)} of {settings.batch_size} "
-        f"examples, {length.steps_per_epoch:,} an epoch",
+        f"examples, {length.steps_per_epoch:,} per epoch",
     }
     _tell(lines)
 

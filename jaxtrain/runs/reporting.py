@@ -18,14 +18,14 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _FORMATS = {
-    "loss": "loss {:.4f}",
+    "loss": "loss {:z.4f}",
     "accuracy": "accuracy {:.2f}%",
     "lr": "lr {:.2e}",
-    "grad_norm": "grad {:.3g}",
+    "grad_norm": "grad norm {:.3g}",
     "loss_scale": "scale {:g}",
     "images_per_second": "{:,.0f} images/s",
     "data_wait": "data wait {:.3f} s",
-    "memory_gib": "{:.2f} GiB",
+    "memory_gib": "memory {:.2f} GiB",
     "peak_share": "{:.1f}% of peak",
 }
 _IN_THE_BAR = ("loss", "accuracy", "images_per_second")
@@ -113,7 +113,7 @@ def _format(name: str, value: float) -> str:
     if isinstance(value, int):
         return f"{name} {value}"
     is_percent = "accuracy" in name or name.removeprefix("ema_") in ("mAP", "f1")
-    return f"{name} {value:.2f}%" if is_percent else f"{name} {value:.4f}"
+    return f"{name} {value:.2f}%" if is_percent else f"{name} {value:z.4f}"
 
 
 def _phrase(metrics: Mapping[str, float], names: Any) -> str:

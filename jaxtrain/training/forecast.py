@@ -40,11 +40,11 @@ def forecast(
             verdict += " It would also fit with XLA_PYTHON_CLIENT_MEM_FRACTION=0.95."
     sent = ", ".join(f"{number} × {kind}" for kind, number in collectives.items())
     return figures, {
-        "memory": f"{needed / 2**30:,.4g} GiB a device, of the {usable / 2**30:.0f} GiB that JAX "
-        f"takes. {verdict}",
-        "compute": f"{flops / 1e12:.3g} TFLOP a device: {arithmetic:.3g} ms at its peak rate",
-        "traffic": f"{moved / 1e9:.3g} GB a device: {traffic:.3g} ms at its memory's peak rate",
-        "launches": f"{count:,}; collectives among them: {sent or 'none'}",
+        "memory": f"{needed / 2**30:,.4g} GiB per device, of the {usable / 2**30:.0f} GiB that "
+        f"JAX may use. {verdict}",
+        "compute": f"{flops / 1e12:.3g} TFLOP per device: {arithmetic:.3g} ms at its peak rate",
+        "traffic": f"{moved / 1e9:.3g} GB per device: {traffic:.3g} ms at its memory's peak rate",
+        "launches": f"{count:,} kernels; exchanges between GPUs: {sent or 'none'}",
         "bound": f"A step takes at least {max(arithmetic, traffic):.3g} ms. That is a bound from "
         "the counts above, not a measurement.",
     }

@@ -138,6 +138,7 @@ def preempted(tmp_path_factory, base):
     step = RunFolder(run).steps()[-1]
     assert 17 <= step < 33
     assert all(f"Step {step} is saved" in output for output in outputs)
+    assert not any("proxy variable" in output for output in outputs)
     return run
 
 

@@ -81,7 +81,7 @@ def test_moving_a_run():
     torch.save({"epoch": 19, "loss": 0.7} | states, "ckpt-0019.pt")
 
     _, variables = follow("guides/move-a-run.md")
-    saved = torch.load("ckpt.pt", weights_only=True)
+    saved = torch.load("continued.pt", weights_only=True)
     assert (saved["epoch"], saved["optimizer"]["state"][0]["step"]) == (21, 22)
     assert {int(state["step"]) for state in variables["optimizer"].state.values()} == {60}
 

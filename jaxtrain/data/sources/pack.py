@@ -6,6 +6,7 @@ from pathlib import Path
 from jaxtrain.data import pack_format as packs
 from jaxtrain.data.labelled import LabelledImages, Source
 from jaxtrain.data.settings import SourceSettings
+from jaxtrain.data.sources.splits import origin_of
 from jaxtrain.errors import UsageError
 
 
@@ -34,7 +35,8 @@ def _read(
     images = packs.PackedImages(folder, part)
     labels, groups = images.columns.pop("labels"), images.columns.pop("groups", None)
     groups = None if settings.group_column == "-" else groups
-    data = LabelledImages(images, labels, part.classes, f"{folder}#{split}", part.numbered, groups)
+    origin = origin_of(folder, split)
+    data = LabelledImages(images, labels, part.classes, origin, part.numbered, groups)
     if side := packs.read_manifest(folder).short_side:
         return data.noting(f"The images of '{folder}' have a short side of at most {side} pixels.")
     return data

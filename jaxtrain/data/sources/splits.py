@@ -68,3 +68,8 @@ def choose_split(wanted: str, available: Collection[str], origin: object) -> str
         f"'{origin}' has no split '{wanted}'. It has: {abridge(sorted(available), 8) or 'none'}. "
         "Set 'data.train_split' and 'data.val_split' to its splits."
     )
+
+
+def origin_of(source: object, split: str) -> str:
+    """What messages call a split that has no file or folder of its own."""
+    return str(source) if split == WHOLE else f"{source}#{split}"

@@ -21,7 +21,7 @@ from jaxtrain.data.fingerprints import hash_span
 from jaxtrain.data.images import SUFFIXES, Scan, is_folder
 from jaxtrain.data.labelled import LabelledImages, Source, encode, encode_sets, numbers
 from jaxtrain.data.settings import SourceSettings
-from jaxtrain.data.sources.splits import WHOLE, family, family_in
+from jaxtrain.data.sources.splits import WHOLE, family, family_in, origin_of
 from jaxtrain.errors import UsageError, abridge, headline
 
 _LABELS = ("cls", "label", "labels", "class")
@@ -75,7 +75,8 @@ def detect(path: Path, settings: SourceSettings) -> Source:
             "shards beside it. Put train, val or test into its name, or move the file away."
         )
     return {
-        split: partial(_read, own, f"{path}#{split}", settings) for split, own in splits.items()
+        split: partial(_read, own, origin_of(path, split), settings)
+        for split, own in splits.items()
     }
 
 

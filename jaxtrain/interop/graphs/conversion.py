@@ -82,7 +82,7 @@ class Conversion:
         graph, errors = source.convert(shape, training)
         self.errors |= errors
         compared = "outputs, buffers and gradients" if training else "outputs"
-        log.info(f"Its {compared} match PyTorch's to {max(errors.values()):.0e}.")
+        log.info(f"In float64, its {compared} match PyTorch's to {max(errors.values()):.0e}.")
         return graph
 
 
