@@ -7,7 +7,9 @@ docs/reference/performance.md describes the method.
 
 import argparse
 import json
+import os
 import statistics
+import tempfile
 from typing import Any
 
 from jaxtrain.backends.cuda import driver
@@ -39,6 +41,18 @@ def describe(result: dict[str, Any]) -> str:
     return "\n".join(lines)
 
 
+def measure(case: str, arguments: argparse.Namespace) -> None:
+    options = {"profile": arguments.profile, "torch_compile": not arguments.no_compile}
+    speedups = []
+    for _ in range(arguments.runs):
+        result = compare(case, arguments.rounds, **options)
+        print(json.dumps(result) if arguments.json else describe(result), flush=True)
+        speedups.append(result["speedup"])
+    if len(speedups) > 1 and not arguments.json:
+        spread = f"{min(speedups):.2f} to {max(speedups):.2f}"
+        print(f"{case}: the median of the runs is {statistics.median(speedups):.2f} × ({spread})")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     add = parser.add_argument
@@ -54,21 +68,14 @@ def main() -> None:
     if min(arguments.rounds, arguments.runs) < 1:
         parser.error("--rounds and --runs must be at least 1.")
     driver.skip_idle_plugin()
-    options = {"profile": arguments.profile, "torch_compile": not arguments.no_compile}
-    for case in arguments.cases or [case for case in CASES if case not in ONLY_BY_NAME]:
-        speedups = []
-        for _ in range(arguments.runs):
+    with tempfile.TemporaryDirectory() as cache:
+        # torch.compile takes minutes, so later runs of a case reuse the kernels of the first.
+        for case in arguments.cases or [case for case in CASES if case not in ONLY_BY_NAME]:
+            os.environ["TORCHINDUCTOR_CACHE_DIR"] = f"{cache}/{case}"
             try:
-                result = compare(case, arguments.rounds, **options)
+                measure(case, arguments)
             except UsageError as error:
                 parser.exit(error.exit_status, f"error: {error}\n")
-            print(json.dumps(result) if arguments.json else describe(result), flush=True)
-            speedups.append(result["speedup"])
-        if len(speedups) > 1 and not arguments.json:
-            spread = f"{min(speedups):.2f} to {max(speedups):.2f}"
-            print(
-                f"{case}: the median of the runs is {statistics.median(speedups):.2f} × ({spread})"
-            )
 
 
 if __name__ == "__main__":

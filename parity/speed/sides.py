@@ -69,7 +69,7 @@ def _start(factory: str, case: str, folder: Path, options: dict[str, Any]) -> di
     global _work, _memory_before
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # the sides share a GPU
     os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"
-    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder / "inductor")
+    os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(folder / "inductor"))
     create = pkgutil.resolve_name(factory)
     _memory_before = _resident_peak()  # the libraries' own size is not the work's
     _work = create(case, folder, **options)
