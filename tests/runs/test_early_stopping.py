@@ -27,9 +27,10 @@ def test_a_run_ends_once_it_stops_improving_and_goes_on_with_more_patience():
 
 
 def test_of_equal_scores_the_lower_loss_is_the_best():
-    summary = jaxtrain.train(tiny.config(steps=12, eval_every=2, best_metric="count"), "run")
-    lowest = min(tiny.rows("run", "val"), key=lambda row: row["loss"])
-    assert summary["best"]["step"] == lowest["step"] > 2
+    config = tiny.config(steps=12, eval_every=2, best_metric="accuracy", optimizer__lr=1e-6)
+    summary, rows = jaxtrain.train(config, "run"), tiny.rows("run", "val")
+    assert len({row["accuracy"] for row in rows}) == 1  # the updates are too small to change it
+    assert summary["best"]["step"] == min(rows, key=lambda row: row["loss"])["step"] > 2
 
 
 @pytest.mark.parametrize("event", ["on_batch_end", "on_epoch_end"])
