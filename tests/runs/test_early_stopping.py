@@ -27,9 +27,9 @@ def test_a_run_ends_once_it_stops_improving_and_goes_on_with_more_patience():
 
 
 def test_of_equal_scores_the_lower_loss_is_the_best():
-    config = tiny.config(steps=12, eval_every=2, best_metric="accuracy", optimizer__lr=1e-6)
+    config = tiny.config(steps=12, eval_every=2, top_k=(10,), best_metric="top10_accuracy")
     summary, rows = jaxtrain.train(config, "run"), tiny.rows("run", "val")
-    assert len({row["accuracy"] for row in rows}) == 1  # the updates are too small to change it
+    assert {row["top10_accuracy"] for row in rows} == {100}
     assert summary["best"]["step"] == min(rows, key=lambda row: row["loss"])["step"] > 2
 
 

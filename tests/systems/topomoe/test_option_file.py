@@ -76,7 +76,7 @@ def test_keys_without_meaning_are_named(capsys):
 
 def test_a_job_on_shards_reads_its_data_dir():
     data = settings("dataset: wds/imagenet\ndata_dir: shards\ntrain_num_samples: 900").data
-    assert (data.source, data.train_samples) == ("shards", 900)
+    assert (data.source, data.train_samples) == (str(Path("shards").resolve()), 900)
 
 
 def test_a_streams_counts_set_its_length(capsys):
@@ -93,7 +93,7 @@ def test_a_streams_counts_set_its_length(capsys):
         ("model: vision_transformer_tiny_patch16_128\nepochs: 5", "older columnformers.train"),
         (JOB + "attn_mode: untied\ncrop_min_scale: 0.3", "older columnformers.train"),
         ("model_type: SRModel\nscale: 4\nnetwork_g: {type: EDSR}", "BasicSR"),
-        (JOB + "".join(f"other_{n}: 1\n" for n in range(8)), "and 3 more"),
+        (JOB + "".join(f"other_{n}: 1\n" for n in range(8)), "other_2 and 5 more"),
         (JOB + "zzz: 1", "Unknown key 'zzz'. Correct it, or remove it."),
         ("task: classification\nzzz: 1", "Unknown key 'zzz'. Correct it, or remove it."),
     ],
