@@ -17,6 +17,13 @@ VARIANTS = [
         1:
     ]  # the first is the default
 ]
+# Each takes minutes to compile, and `span_otf` has the same losses and discriminator.
+ONLY_TRACED = "configs/superres.py:span", "configs/superres.py:compact"
+CASES = [(False, variant) for variant in VARIANTS] + [
+    pytest.param(True, variant, marks=pytest.mark.slow)
+    for variant in VARIANTS
+    if variant not in ONLY_TRACED
+]
 
 
 def stand_in():
@@ -25,8 +32,7 @@ def stand_in():
     return {name: (own, np.arange(1080) % 60) for name, own in splits}
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
-@pytest.mark.parametrize("compiles", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(("compiles", "variant"), CASES)
 def test_passes_a_dry_run(variant, compiles, monkeypatch):
     config = jaxtrain.load_config(variant, {"data.workers": 0})
     if config.task == "superres":
