@@ -43,6 +43,7 @@ UPDATES: dict[str, dict[str, Any]] = {
     ),
     "span": _upscaler(8, 64, name="span"),
     "resnet18": _classifier(32, _SGD, name="resnet18", img_size=128),
+    "resnet50": _classifier(32, _SGD, name="resnet50", img_size=224),
     "torch_model": _classifier(32, _ADAMW, name="timm/convnext_atto", img_size=128),
     "torch_efficientnet": _classifier(32, _ADAMW, name="timm/efficientnet_b0", img_size=128),
     "torch_swin": _classifier(
@@ -65,7 +66,7 @@ LATENCY = 0.05
 """Of the bucket, in seconds. These cases are compared with the same files on the local disk."""
 
 CASES = [*UPDATES, *PIPELINES]
-ONLY_BY_NAME = ("topomoe_small_3s",)
+ONLY_BY_NAME = ("topomoe_small_3s", "resnet50")
 """Too slow on a CPU to run unasked."""
 
 GPU_BATCH_FACTOR = 4

@@ -1,5 +1,7 @@
 """What makes converted models quick: fused attention, `remat`, and remembered graphs."""
 
+import threading
+
 import jax
 import numpy as np
 import pytest
@@ -13,6 +15,7 @@ import jaxtrain
 from jaxtrain.interop.graphs import phases
 from jaxtrain.interop.graphs.blocks import split_into_blocks
 from jaxtrain.interop.graphs.operators import attention
+from jaxtrain.interop.graphs.proving import remembering
 
 
 class Attending(nn.Module):
@@ -142,3 +145,17 @@ def test_a_damaged_file_in_the_cache_costs_only_a_conversion(tmp_path, monkeypat
     emptied.write_bytes(b"")
     model = jaxtrain.from_torch(module, x)
     np.testing.assert_allclose(model(x.numpy()), module(x).detach(), atol=1e-6)
+
+
+def test_the_thread_that_exports_stays_alive(monkeypatch):
+    """Torch 2.11 crashes in a later export if it has ended."""
+    threads, export = [], torch.export.export
+
+    def noting(*arguments, **options):
+        threads.append(threading.current_thread())
+        return export(*arguments, **options)
+
+    monkeypatch.setattr(torch.export, "export", noting)
+    monkeypatch.setattr(remembering, "recall", lambda place: None)
+    jaxtrain.from_torch(nn.Linear(3, 2), torch.randn(2, 3))
+    assert threads and all(thread.is_alive() for thread in threads)

@@ -1,7 +1,7 @@
 """The graphs of one module. Those that exist already need neither torch nor the module."""
 
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -17,6 +17,9 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 Sample = Callable[[], Any]
 """A function that gives real positional and keyword arguments to guide a proof, or else `()`."""
+# These never end. Without a GPU, torch 2.11 keeps using an object of the first thread that
+# exports, and crashes once that thread is gone.
+_THREADS = ThreadPoolExecutor()
 
 
 @dataclass(frozen=True)
@@ -133,8 +136,11 @@ class Conversion:
 
 def _apart(function: Callable[..., T], *arguments: Any) -> T:
     """The caller may be in the middle of a trace. In another thread, JAX starts afresh."""
-    with ThreadPoolExecutor(1) as thread:
-        return thread.submit(function, *arguments).result()
+    task = _THREADS.submit(function, *arguments)
+    try:
+        return task.result()
+    finally:  # after Ctrl-C too, since the thread has the user's module on loan
+        wait([task])
 
 
 def _inputs(signature: Signature, batch: object) -> str:
