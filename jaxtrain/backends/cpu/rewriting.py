@@ -13,7 +13,7 @@ from jax import lax
 from jax.extend import core
 from jax.interpreters import mlir
 
-from jaxtrain.backends.cpu import convolutions, pooling, products
+from jaxtrain.backends.cpu import convolutions, pooling, products, sums
 
 _CHOOSERS: dict[core.Primitive, Callable[..., Any]] = {
     lax.conv_general_dilated_p: convolutions.choose,
@@ -49,7 +49,8 @@ def _rewrite(program: core.ClosedJaxpr) -> core.ClosedJaxpr:
         if not isinstance(jaxpr, core.Jaxpr):  # before JAX 0.11, a closed jaxpr wraps an open one
             inner = of_jaxpr(jaxpr.jaxpr)
             return jaxpr if inner is jaxpr.jaxpr else jaxpr.replace(jaxpr=inner)
-        new = [own for equation in jaxpr.eqns for own in _replace(descend(equation))]
+        kept = sums.shared(jaxpr)
+        new = [own for equation in jaxpr.eqns for own in _replace(descend(equation), kept)]
         return jaxpr if new == jaxpr.eqns else jaxpr.replace(eqns=new)
 
     def of_param(value: Any) -> Any:
@@ -66,8 +67,12 @@ def _rewrite(program: core.ClosedJaxpr) -> core.ClosedJaxpr:
     return of_jaxpr(program)
 
 
-def _replace(equation: core.JaxprEqn) -> list[core.JaxprEqn]:
+def _replace(equation: core.JaxprEqn, kept: set[Any]) -> list[core.JaxprEqn]:
+    # XLA's scheduler leaves the weights' gradients to the very end, and so keeps all that was
+    # recomputed for them. After a barrier, the input's gradient waits for them.
     if equation.primitive is core.primitives.remat_p and equation.params["differentiated"]:
+        return _with_barrier(equation)
+    if kept.intersection(equation.outvars):
         return _with_barrier(equation)
     if choose := _CHOOSERS.get(equation.primitive):
         arrays = [variable.aval for variable in (*equation.invars, *equation.outvars)]
@@ -79,17 +84,13 @@ def _replace(equation: core.JaxprEqn) -> list[core.JaxprEqn]:
     return [equation]
 
 
-def _with_barrier(remat: core.JaxprEqn) -> list[core.JaxprEqn]:
-    """A rematerialised backward pass, finished before the next one starts.
-
-    XLA's scheduler leaves the weights' gradients to the very end, and so keeps all that was
-    recomputed for them. A barrier on the results makes the input's gradient wait for them.
-    """
-    results: list[Any] = [core.Var(variable.aval) for variable in remat.outvars]
-    barrier = remat.replace(
+def _with_barrier(equation: core.JaxprEqn) -> list[core.JaxprEqn]:
+    """All its results are in memory before anything reads one of them."""
+    results: list[Any] = [core.Var(variable.aval) for variable in equation.outvars]
+    barrier = equation.replace(
         primitive=lax.optimization_barrier_p, invars=results, params={}, effects=core.no_effects
     )
-    return [remat.replace(outvars=results), barrier]
+    return [equation.replace(outvars=results), barrier]
 
 
 def _are_plain(arrays: list[Any]) -> bool:
