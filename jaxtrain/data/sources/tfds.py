@@ -150,6 +150,6 @@ def _labels(records: Any, feature: str, classes: int) -> dict[str, np.ndarray]:
             chunk = list(range(first, min(first + _READ_AT_ONCE, len(records))))
             values += [record[feature] for record in records.__getitems__(chunk)]
             show(len(values))
-    if values and np.ndim(values[0]):
+    if np.ndim(values[0]):  # TFDS writes no empty split
         values = [np.isin(np.arange(classes), names) for names in values]
     return {"labels": np.array(values)}
