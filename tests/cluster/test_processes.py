@@ -230,7 +230,8 @@ def test_a_single_process_with_workers_is_locked_killed_and_interrupted(capsys):
     def assert_nothing_is_left(family, shared):
         assert family
         wait_until(lambda: all(map(is_gone, family)))
-        assert not any(path.exists() for path in shared)
+        # Some may belong to a test that runs beside this one, and those go when it ends.
+        wait_until(lambda: not any(path.exists() for path in shared))
 
     shared_before = set(Path("/dev/shm").iterdir())
     process = start(after=0)
