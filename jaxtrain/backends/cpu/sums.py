@@ -27,5 +27,6 @@ def shared(jaxpr: core.Jaxpr) -> set[Any]:
 def _adds_arrays(equation: core.JaxprEqn) -> bool:
     if equation.primitive not in _SUMS:
         return False
-    left, right = (variable.aval for variable in equation.invars)
+    operands: list[Any] = [variable.aval for variable in equation.invars]
+    left, right = operands
     return isinstance(left.size, int) and left.size >= _SMALLEST and left.shape == right.shape
