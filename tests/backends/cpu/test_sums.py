@@ -6,8 +6,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxtrain.backends import compiler
 from jaxtrain.backends.cpu import sums
 from jaxtrain.backends.cpu.rewriting import rewritten
+from jaxtrain.layers.norms import batch_norm
 
 
 def network(x, weights):
@@ -36,3 +38,18 @@ def test_only_large_sums_of_whole_arrays_with_several_readers_are_kept():
     assert kept(lambda x: twice(x + x * x), rows=8) == 0
     assert kept(lambda x: twice(x + x[0])) == 0  # a bias
     assert kept(lambda x: jnp.sin(x + x * x)) == 0
+
+
+def test_batch_norm_keeps_its_centred_input_and_not_the_input_too():
+    depth, x = 12, jnp.ones((4, 16, 16, 32))
+
+    def loss(weights):
+        y = x
+        for weight in weights:
+            y = jax.nn.relu(batch_norm.normalize(y @ weight, None, None, 1e-5).output)
+        return y.sum()
+
+    mesh = jax.make_mesh((1,), ("data",))
+    step = compiler.jit(jax.grad(loss), mesh, deterministic=False, cpu_tuning=True)
+    needs = step.lower([jnp.ones((32, 32))] * depth).compile().memory_analysis()
+    assert needs.temp_size_in_bytes < 2.5 * depth * x.nbytes  # the other one is the product's input
