@@ -26,10 +26,9 @@ _CPU: dict[str, Any] = {
     # It drops barriers before scheduling, and then rematerialisation saves nothing.
     "xla_disable_hlo_passes": "cse_barrier_expander",
 }
-_EIGEN_PRODUCTS: dict[str, Any] = {
-    # Eigen's products and convolutions are faster than YNNPACK's, and its reductions slower.
-    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_REDUCE",
-}
+# What XLA may take from YNNPACK, and not from Eigen. Its convolutions' gradients are much slower.
+_YNNPACK_REDUCTIONS = "LIBRARY_FUSION_TYPE_REDUCE"
+_YNNPACK_PRODUCTS = "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"
 _GPU: dict[str, Any] = {
     "xla_gpu_enable_cublaslt": True,
     # It would join the activations of products that share a weight, and cut the result up again.
@@ -65,7 +64,7 @@ class Tuning(Options):
     rewrites: bool = True
     """Whether to use our forms of the operations that are slow on CPUs."""
     ynnpack_products: bool = False
-    """Whether XLA takes its products on CPUs from YNNPACK, and not from Eigen."""
+    """Whether XLA takes its matrix products on CPUs from YNNPACK, and not from Eigen."""
 
     def settled(self, step: core.Jaxpr) -> Self:
         """With `triton_products` chosen for this step, unless it is chosen already.
@@ -104,7 +103,8 @@ def options(
     device = next(d for d in mesh.devices.flat if d.process_index == jax.process_index())
     wanted: dict[str, Any] = {}
     if device.platform == "cpu" and cpu_tuning:
-        wanted = _CPU | ({} if tuning.ynnpack_products else _EIGEN_PRODUCTS)
+        kinds = [_YNNPACK_REDUCTIONS] + ([_YNNPACK_PRODUCTS] if tuning.ynnpack_products else [])
+        wanted = _CPU | {"xla_cpu_experimental_ynn_fusion_type": ",".join(kinds)}
     if device.platform == "gpu":
         wanted = _GPU | {"xla_gpu_enable_triton_gemm": bool(tuning.triton_products)}
         if mesh.size > 1:

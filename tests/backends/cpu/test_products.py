@@ -25,3 +25,21 @@ def test_an_option_that_xla_does_not_know_is_left_out(monkeypatch):
     assert known
     monkeypatch.setitem(compiler._CPU, "xla_cpu_from_another_release", True)
     assert options(mesh) == known
+
+
+def test_tuning_takes_only_the_matrix_products_from_ynnpack():
+    def is_ynnpacks(function, *shapes, **choices):
+        mesh, tuning = jax.make_mesh((1,), ("alone",)), compiler.Tuning(**choices)
+        options = compiler.options(mesh, deterministic=False, cpu_tuning=True, tuning=tuning)
+        lowered = jax.jit(function).lower(*(np.ones(shape, np.float32) for shape in shapes))
+        return "ynn_fusion" in lowered.compile(options).as_text()
+
+    convolve = partial(
+        jax.lax.conv_general_dilated,
+        window_strides=(1, 1),
+        padding="SAME",
+        dimension_numbers=("NHWC", "HWIO", "NHWC"),
+    )
+    assert not is_ynnpacks(jax.numpy.matmul, (256, 256), (256, 256))
+    assert is_ynnpacks(jax.numpy.matmul, (256, 256), (256, 256), ynnpack_products=True)
+    assert not is_ynnpacks(convolve, (8, 32, 32, 32), (3, 3, 32, 32), ynnpack_products=True)
