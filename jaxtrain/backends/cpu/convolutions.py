@@ -112,7 +112,9 @@ def _depthwise(lhs: Array, rhs: Array, **params: Any) -> Array:
     """A sum of shifted products, one for each tap. The input's gradient has this form too."""
     numbers, fast = params["dimension_numbers"], _fast_numbers(lhs.ndim)
     images = _padded(jnp.moveaxis(lhs, numbers.lhs_spec, fast.lhs_spec), params)
+    # Without the barrier, XLA gathers the weights from PyTorch's layout for every pixel.
     kernel = _widened(jnp.moveaxis(rhs, numbers.rhs_spec, fast.rhs_spec))
+    kernel = lax.optimization_barrier(kernel.ravel()).reshape(kernel.shape)
     window, spacing, strides = kernel.shape[:-2], params["rhs_dilation"], params["window_strides"]
     out = sum(
         _shifted(images, tap, window, spacing, strides) * kernel[tap][0] for tap in _grid(window)
@@ -145,7 +147,8 @@ def _depthwise_weight_gradient(lhs: Array, rhs: Array, **params: Any) -> Array:
     positions = np.indices(sides, np.int32).reshape(len(sides), -1).T
     zeros = jnp.zeros((batch, *window, channels), errors.dtype)
     total, _ = lax.scan(add, zeros, positions, unroll=_POSITIONS_AT_ONCE)
-    out = _finished(total).sum(0, keepdims=True).astype(lhs.dtype)
+    # As a reduction, the sum over the batch takes twenty times as long for many channels.
+    out = jnp.tensordot(jnp.ones((1, batch), total.dtype), _finished(total), 1).astype(lhs.dtype)
     return jnp.moveaxis(out, fast.out_spec, numbers.out_spec)
 
 
