@@ -112,9 +112,7 @@ def _depthwise(lhs: Array, rhs: Array, **params: Any) -> Array:
     """A sum of shifted products, one for each tap. The input's gradient has this form too."""
     numbers, fast = params["dimension_numbers"], _fast_numbers(lhs.ndim)
     images = _padded(jnp.moveaxis(lhs, numbers.lhs_spec, fast.lhs_spec), params)
-    # Without the barrier, XLA gathers the weights from PyTorch's layout for every pixel.
-    kernel = _widened(jnp.moveaxis(rhs, numbers.rhs_spec, fast.rhs_spec))
-    kernel = lax.optimization_barrier(kernel.ravel()).reshape(kernel.shape)
+    kernel = _laid_out(_widened(jnp.moveaxis(rhs, numbers.rhs_spec, fast.rhs_spec)))
     window, spacing, strides = kernel.shape[:-2], params["rhs_dilation"], params["window_strides"]
     out = sum(
         _shifted(images, tap, window, spacing, strides) * kernel[tap][0] for tap in _grid(window)
@@ -184,6 +182,12 @@ def _shifted(
 def _padded(images: Array, params: dict[str, Any]) -> Array:
     # Without the barrier, XLA pads anew for every tap.
     return lax.optimization_barrier(_spread(_widened(images), params))
+
+
+def _laid_out(kernel: Array) -> Array:
+    # XLA would gather the weights from PyTorch's layout for every pixel. A barrier lets a layout
+    # pass through, unless the array is flat.
+    return lax.optimization_barrier(kernel.ravel()).reshape(kernel.shape)
 
 
 def _finished(total: Any) -> Array:
