@@ -101,7 +101,7 @@ def plain_attention(
     if mask is not None:
         mask = jax.lax.stop_gradient(mask)[:, None]
         bias = mask if bias is None else like(mask, bias) + mask
-    shares = jax.nn.softmax(logits if bias is None else logits + like(logits, bias))
+    shares = _softmax(logits if bias is None else logits + like(logits, bias))
     if kept is not None:
         shares = jnp.where(kept, shares / keep, 0)
     found = {"output": (shares.astype(v.dtype) @ v).swapaxes(-2, -3)}
@@ -110,3 +110,12 @@ def plain_attention(
     if entropy:
         found["entropy"] = -jnp.sum(shares * jnp.log(shares + 1e-8), axis=-1)
     return found | {"weights": shares} if weights else found
+
+
+@jax.custom_jvp
+def _softmax(logits: Array) -> Array:
+    """Its derivative reads only the result. JAX's keeps the exponentials as well."""
+    return jax.nn.softmax(logits)
+
+
+_softmax.defjvps(lambda dx, y, _: y * (dx - jnp.sum(y * dx, axis=-1, keepdims=True)))
