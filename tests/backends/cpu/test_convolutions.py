@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import torch
 
+from jaxtrain.backends import compiler
 from jaxtrain.backends.cpu import winograd
 from jaxtrain.backends.cpu.rewriting import rewritten
 from jaxtrain.training.devices.flops import count_flops
@@ -110,6 +111,20 @@ def test_a_map_smaller_than_its_kernel_is_not_swapped_with_it():
     )
     assert "rhs_reversal" in plain
     assert "rhs_reversal" not in ours
+
+
+def test_a_depthwise_kernel_is_transposed_once_and_not_for_every_pixel():
+    def convolve(images, kernel):
+        numbers = "NHWC", "OIHW", "NHWC"
+        return jax.lax.conv_general_dilated(
+            images, kernel, (1, 1), "SAME", dimension_numbers=numbers, feature_group_count=16
+        )
+
+    shapes = np.zeros((2, 6, 6, 16), np.float32), np.zeros((16, 1, 3, 3), np.float32)
+    text = jax.jit(rewritten(convolve)).lower(*shapes).compile(compiler._CPU).as_text()
+    (taps,) = (part for part in text.split("\n\n") if " multiply(" in part)
+    assert "f32[144]" in taps
+    assert "f32[16,1,3,3]" not in taps
 
 
 def test_the_train_step_gets_the_rewrites_unless_they_are_turned_off():

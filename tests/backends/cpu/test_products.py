@@ -1,7 +1,9 @@
+import re
 from functools import partial
 
 import jax
 import numpy as np
+import pytest
 
 from jaxtrain.backends import compiler
 from jaxtrain.backends.cpu.rewriting import rewritten
@@ -14,6 +16,16 @@ def test_a_weight_gradient_sums_over_one_axis():
     np.testing.assert_allclose(ours(kernel), np.einsum("bni,bno->io", x, errors), atol=1e-5)
     for function, axes in ((ours, "[0] x [0]"), (jax.jit(gradient), "[0, 1] x [0, 1]")):
         assert f"contracting_dims = {axes}" in function.lower(kernel).as_text()
+
+
+@pytest.mark.parametrize("widths", [(24, 8), (8, 24)])
+def test_the_narrower_operand_of_a_weight_gradient_comes_first(widths):
+    x, errors = (np.random.default_rng(0).standard_normal((64, n), np.float32) for n in widths)
+    gradient = jax.grad(lambda kernel, x, errors: ((x @ kernel) * errors).sum())
+    arguments = np.zeros(widths, np.float32), x, errors
+    compiled = jax.jit(rewritten(gradient)).lower(*arguments).compile(compiler._CPU)
+    np.testing.assert_allclose(compiled(*arguments), x.T @ errors, atol=1e-4)
+    assert re.findall(r"(f32\[[\d,]+\])\S* dot\(", compiled.as_text()) == ["f32[8,24]"]
 
 
 def test_an_option_that_xla_does_not_know_is_left_out(monkeypatch):
