@@ -23,8 +23,9 @@ QUICK: dict[str, Any] = {"xla_backend_optimization_level": 1}
 _CPU: dict[str, Any] = {
     "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
     "xla_cpu_prefer_vector_width": 512,  # where the processor has it
-    # It drops barriers before scheduling, and then rematerialisation saves nothing.
-    "xla_disable_hlo_passes": "cse_barrier_expander",
+    # The first drops barriers before scheduling, and then rematerialisation saves nothing.
+    # The second makes one kernel of a small loop, and crashes on a barrier inside it.
+    "xla_disable_hlo_passes": "cse_barrier_expander,small-while-loop-hoisting",
 }
 # What XLA may take from YNNPACK, and not from Eigen. Its convolutions' gradients are much slower.
 _YNNPACK_REDUCTIONS = "LIBRARY_FUSION_TYPE_REDUCE"
